@@ -1,0 +1,189 @@
+//! The interface of each standard kind. `sconce-plugin` documents what the methods mean.
+
+use std::ffi::c_void;
+
+use abi_stable::{StableAbi, sabi_trait};
+
+use crate::{
+    ComponentRef, DlDataType, DlDevice, NamedTensor, Outcome, RCowStr, ROption, RSlice, RStr, RString, RVec,
+    Tensor,
+};
+
+/// A borrowed closure that any thread may call, and that does not unwind.
+#[repr(C)]
+#[derive(StableAbi, Clone, Copy)]
+pub struct Task {
+    pub closure: *const c_void,
+    pub call: unsafe extern "C" fn(*const c_void, usize),
+}
+
+#[sabi_trait]
+pub trait Accelerator: Send + Sync {
+    fn device_count(&self) -> Outcome<usize>;
+    fn activate(&self, local_rank: usize, local_ranks: usize) -> Outcome<()>;
+    fn device(&self) -> Outcome<DlDevice>;
+    fn seed(&self, seed: u64) -> Outcome<()>;
+    fn zeros(&self, shape: RSlice<'_, usize>, dtype: DlDataType) -> Outcome<Tensor>;
+    fn to_device(&self, tensor: &Tensor) -> Outcome<Tensor>;
+    fn to_host(&self, tensor: &Tensor) -> Outcome<Tensor>;
+    fn copy(&self, from: &Tensor, to: &Tensor) -> Outcome<()>;
+    fn sum_of_squares(&self, tensors: RSlice<'_, Tensor>) -> Outcome<f64>;
+    fn scale(&self, tensors: RSlice<'_, Tensor>, factor: f64) -> Outcome<()>;
+    fn clamp(&self, tensors: RSlice<'_, Tensor>, limit: f64) -> Outcome<()>;
+    fn threads(&self) -> Outcome<usize>;
+    #[sabi(last_prefix_field)]
+    fn parallel_for(&self, count: usize, task: Task) -> Outcome<()>;
+}
+
+#[repr(C)]
+#[derive(StableAbi, Clone)]
+pub struct Batch {
+    pub tensors: RVec<NamedTensor>,
+    pub len: usize,
+    pub weight: f64,
+    pub global_weight: f64,
+}
+
+#[repr(C)]
+#[derive(StableAbi, Clone, Copy)]
+pub struct BatchAddress {
+    /// 0 train, 1 validation, 2 test, 3 predict.
+    pub split: u32,
+    pub epoch: u64,
+    pub index: usize,
+    pub part: usize,
+    pub parts: usize,
+}
+
+#[sabi_trait]
+pub trait DataModule: Send + Sync {
+    /// Takes the splits that are needed, and returns a description of the data, both as JSON.
+    fn setup(&self, splits: RStr<'_>) -> Outcome<RString>;
+    fn batch(&self, address: BatchAddress) -> Outcome<Batch>;
+    fn ids(&self, address: BatchAddress) -> Outcome<RVec<RString>>;
+    /// Takes a JSON array of records.
+    #[sabi(last_prefix_field)]
+    fn encode(&self, records: RStr<'_>) -> Outcome<Batch>;
+}
+
+#[sabi_trait]
+pub trait Sampler: Send + Sync {
+    fn bind(&self, graph: RSlice<'_, NamedTensor>) -> Outcome<()>;
+    #[sabi(last_prefix_field)]
+    fn sample(&self, seeds: RSlice<'_, NamedTensor>, seed: u64) -> Outcome<RVec<NamedTensor>>;
+}
+
+#[repr(C)]
+#[derive(StableAbi, Clone)]
+pub struct Metric {
+    pub name: RCowStr<'static>,
+    /// 0 a mean, 1 the root of a mean, 2 scores to rank against `labels`.
+    pub reduction: u32,
+    pub values: Tensor,
+    pub labels: ROption<Tensor>,
+    pub weight: f64,
+}
+
+#[repr(C)]
+#[derive(StableAbi, Clone)]
+pub struct Parameter {
+    pub name: RString,
+    pub value: Tensor,
+    pub trainable: bool,
+    pub gradient: ROption<Tensor>,
+}
+
+#[repr(C)]
+#[derive(StableAbi)]
+pub struct Loss {
+    pub sum: Tensor,
+    pub metrics: RVec<Metric>,
+}
+
+#[sabi_trait]
+pub trait Model: Send + Sync {
+    /// A JSON array of declarations.
+    fn parameters(&self) -> Outcome<RString>;
+    fn initial_value(&self, parameter: usize) -> Outcome<Tensor>;
+    fn bind(&self, parameters: RSlice<'_, Parameter>) -> Outcome<()>;
+    fn blocks(&self) -> Outcome<usize>;
+    fn forward(
+        &self,
+        block: usize,
+        batch: &Batch,
+        inputs: RSlice<'_, Tensor>,
+        training: bool,
+    ) -> Outcome<RVec<Tensor>>;
+    fn loss(&self, batch: &Batch, inputs: RSlice<'_, Tensor>, training: bool) -> Outcome<Loss>;
+    fn outputs(&self, batch: &Batch, inputs: RSlice<'_, Tensor>) -> Outcome<RVec<NamedTensor>>;
+    fn backward(&self, loss: &Tensor, scale: f64) -> Outcome<()>;
+    #[sabi(last_prefix_field)]
+    fn take_gradients(&self) -> Outcome<RVec<ROption<Tensor>>>;
+}
+
+#[repr(C)]
+#[derive(StableAbi)]
+pub struct StepOutput {
+    pub metrics: RVec<Metric>,
+    pub gradients: RVec<ROption<Tensor>>,
+    pub backward_seconds: f64,
+    pub communication_seconds: f64,
+}
+
+#[sabi_trait]
+pub trait Strategy: Send + Sync {
+    /// `declarations` is a JSON array.
+    fn prepare(&self, model: ComponentRef, declarations: RStr<'_>) -> Outcome<RVec<Parameter>>;
+    fn train_step(&self, step: u64, batches: RSlice<'_, Batch>, scale: f64) -> Outcome<StepOutput>;
+    fn gradient_norm(&self, gradients: RSlice<'_, Tensor>) -> Outcome<f64>;
+    fn evaluate(&self, batch: &Batch) -> Outcome<RVec<Metric>>;
+    #[sabi(last_prefix_field)]
+    fn predict(&self, batch: &Batch) -> Outcome<RVec<NamedTensor>>;
+}
+
+#[sabi_trait]
+pub trait Optimizer: Send + Sync {
+    fn prepare(&self, parameters: RSlice<'_, Parameter>) -> Outcome<()>;
+    fn folds_gradient_factor(&self) -> Outcome<bool>;
+    #[sabi(last_prefix_field)]
+    fn step(&self, parameters: RSlice<'_, Parameter>, lr: f64, gradient_factor: f64) -> Outcome<()>;
+}
+
+#[sabi_trait]
+pub trait Schedule: Send + Sync {
+    #[sabi(last_prefix_field)]
+    fn lr_at(&self, step: u64) -> Outcome<f64>;
+}
+
+#[repr(C)]
+#[derive(StableAbi, Clone, Copy)]
+pub struct Reading<'a> {
+    pub name: RStr<'a>,
+    pub value: f64,
+}
+
+#[repr(C)]
+#[derive(StableAbi)]
+pub struct Event<'a> {
+    /// 0 fit start, 1 step end, 2 log, 3 validation end, 4 epoch end, 5 fit end. Unknown codes are ignored.
+    pub hook: u32,
+    pub step: u64,
+    pub epoch: u64,
+    pub lr: f64,
+    pub metrics: RSlice<'a, Reading<'a>>,
+}
+
+#[repr(C)]
+#[derive(StableAbi)]
+pub struct Request {
+    /// 0 save, 1 keep, 2 mark best, 3 delete the checkpoint of `step`, 4 stop for `reason`.
+    pub action: u32,
+    pub step: u64,
+    pub reason: RString,
+}
+
+#[sabi_trait]
+pub trait Callback: Send + Sync {
+    #[sabi(last_prefix_field)]
+    fn react(&self, event: &Event<'_>) -> Outcome<RVec<Request>>;
+}

@@ -1,0 +1,100 @@
+//! Numbers as people write them.
+
+/// A file's conventions for numbers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NumberFormat {
+    /// The decimal mark is known. If `grouped`, the other mark may separate thousands.
+    Known { decimal: u8, grouped: bool },
+    /// Nothing showed which mark is meant. Either is taken, except where it could be a separator.
+    Open,
+}
+
+impl Default for NumberFormat {
+    fn default() -> Self {
+        Self::Known { decimal: b'.', grouped: false }
+    }
+}
+
+impl NumberFormat {
+    /// Works out the conventions from some `cells`. Semicolons are what decimal commas force on a file.
+    pub fn detect<'a>(cells: impl Iterator<Item = &'a [u8]>, semicolons: bool) -> Self {
+        let (mut points, mut commas, mut doubtful_points) = (0, 0, 0);
+        for cell in cells {
+            let read = |decimal| Self::Known { decimal, grouped: true }.parse(cell);
+            match (read(b'.'), read(b',')) {
+                (Some(_), None) => points += 1,
+                (None, Some(_)) => commas += 1,
+                (Some(one), Some(other)) if one < other && cell.contains(&b'.') => doubtful_points += 1,
+                _ => {}
+            }
+        }
+        if commas > points && (semicolons || points + doubtful_points == 0) {
+            Self::Known { decimal: b',', grouped: points == 0 }
+        } else if points == 0 && semicolons {
+            Self::Open
+        } else {
+            Self::Known { decimal: b'.', grouped: points > 0 && commas == 0 }
+        }
+    }
+
+    /// The finite number that `cell` spells.
+    #[inline]
+    pub fn parse(self, cell: &[u8]) -> Option<f64> {
+        if let Self::Known { decimal: b'.', .. } = self
+            && let Ok(value) = fast_float2::parse::<f64, _>(cell)
+        {
+            return value.is_finite().then_some(value);
+        }
+        self.parse_decorated(cell)
+    }
+
+    fn parse_decorated(self, cell: &[u8]) -> Option<f64> {
+        let Self::Known { decimal, grouped } = self else {
+            let read = |decimal| Self::Known { decimal, grouped: true }.parse(cell);
+            return match (read(b'.'), read(b',')) {
+                (Some(one), Some(other)) => (one == other).then_some(one),
+                (one, other) => one.or(other),
+            };
+        };
+        let text = str::from_utf8(cell).ok()?;
+        let (sign, text) = text.strip_prefix(['-', '\u{2212}']).map_or((1.0, text), |rest| (-1.0, rest));
+        let text = if sign > 0.0 { text.strip_prefix('+').unwrap_or(text) } else { text };
+        if !text.starts_with(|first: char| first.is_ascii_digit() || first == char::from(decimal)) {
+            return None;
+        }
+        let (whole, fraction) = text.split_once(char::from(decimal)).unwrap_or((text, ""));
+        let other_mark = if decimal == b'.' { ',' } else { '.' };
+        let separates = |c: char| {
+            matches!(c, ' ' | '\'' | '\u{2019}' | '\u{a0}' | '\u{202f}') || (grouped && c == other_mark)
+        };
+        if whole.contains(separates) {
+            let mut groups = whole.split(separates);
+            let first = groups.next()?;
+            let digits = |group: &str| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit());
+            if first.len() > 3 || first.starts_with('0') || !groups.all(digits) {
+                return None;
+            }
+        }
+        let mut plain = whole.replace(separates, "");
+        if plain.contains('.') {
+            return None;
+        }
+        if !fraction.is_empty() {
+            plain = format!("{plain}.{fraction}");
+        }
+        fast_float2::parse::<f64, _>(plain).ok().filter(|value| value.is_finite()).map(|value| sign * value)
+    }
+}
+
+/// Whether `text` is a quantity or a date that could not be read: `$12`, `5 %`, `1,234`, `2024-01-31`.
+///
+/// To take such a column as categories would throw its meaning away.
+pub fn resembles_quantity(text: &str) -> bool {
+    let decoration = |c: char| " .,:/'()%+-$\u{20ac}\u{a3}\u{a5}\u{a0}\u{202f}\u{2212}".contains(c);
+    let text =
+        if text.len() > 10 && text.as_bytes()[10] == b'T' { text.get(..10).unwrap_or(text) } else { text };
+    let is_range = text.matches('-').count() == 1 && !text.starts_with('-') && text.len() <= 5;
+    !is_range
+        && text.contains(|c: char| c.is_ascii_digit())
+        && text.chars().all(|c| c.is_ascii_digit() || decoration(c))
+}

@@ -1,0 +1,176 @@
+//! Models: declared parameters, blocks and a loss.
+
+use sconce_abi::{self as abi, Outcome, ROption, RSlice, RString, RVec};
+
+use crate::boundary::{
+    Exported, raw_gradients, raw_slice, raw_vec, receive, wrap, wrap_gradients, wrap_slice, wrap_vec,
+};
+use crate::{Batch, Declaration, Error, Handle, Metric, Parameter, Result, Tensor, Tensors};
+
+/// A batch's loss and metrics.
+#[non_exhaustive]
+pub struct Loss {
+    /// The weighted sum over the batch's examples, not the mean.
+    pub sum: Tensor,
+    /// The other metrics.
+    pub metrics: Vec<Metric>,
+}
+
+impl Loss {
+    /// A summed loss with its metrics.
+    pub fn new(sum: Tensor, metrics: Vec<Metric>) -> Self {
+        Self { sum, metrics }
+    }
+}
+
+/// A model, in any framework. For libtorch, implement `sconce_torch::Network` and get this for free.
+///
+/// A batch passes through each block in turn, and then to [`loss`](Self::loss) or
+/// [`outputs`](Self::outputs). The first block gets no inputs, and reads the batch.
+pub trait Model: Send + 'static {
+    /// Declares the parameters and buffers, without allocating them.
+    fn parameters(&self) -> Vec<Declaration>;
+
+    /// The first values of a parameter that was declared with [`Init::FromModel`](crate::Init::FromModel).
+    fn initial_value(&mut self, parameter: usize) -> Result<Tensor> {
+        Err(Error::failure(format!("the model gives no initial value for parameter {parameter}")))
+    }
+
+    /// Takes the memory that the strategy supplies, in the order of the declarations.
+    fn bind(&mut self, parameters: &[Parameter]) -> Result<()>;
+
+    /// The number of blocks.
+    fn blocks(&self) -> usize {
+        1
+    }
+
+    /// Runs one block.
+    fn forward(
+        &mut self,
+        block: usize,
+        batch: &Batch,
+        inputs: &[Tensor],
+        training: bool,
+    ) -> Result<Vec<Tensor>>;
+
+    /// Scores the last block's result.
+    fn loss(&mut self, batch: &Batch, inputs: &[Tensor], training: bool) -> Result<Loss>;
+
+    /// Named outputs with one row for each example: `prediction`, `probabilities` and any others.
+    fn outputs(&mut self, batch: &Batch, inputs: &[Tensor]) -> Result<Tensors>;
+
+    /// Adds the gradient of `loss * scale` to the parameters' gradients.
+    fn backward(&mut self, loss: &Tensor, scale: f64) -> Result<()>;
+
+    /// Hands over and clears each parameter's gradient; none where no loss reached it.
+    fn take_gradients(&mut self) -> Result<Vec<Option<Tensor>>>;
+
+    lifecycle_methods!();
+}
+
+kind!(Model, "model", Model_TO, Mutex);
+
+impl abi::Model for Exported<dyn Model> {
+    fn parameters(&self) -> Outcome<RString> {
+        self.read("parameters", |this| Ok(serde_json::to_string(&this.parameters())?.into()))
+    }
+
+    fn initial_value(&self, parameter: usize) -> Outcome<abi::Tensor> {
+        self.write("initial_value", |this| Ok(this.initial_value(parameter)?.0))
+    }
+
+    fn bind(&self, parameters: RSlice<'_, abi::Parameter>) -> Outcome<()> {
+        self.write("bind", |this| this.bind(wrap_slice(parameters)))
+    }
+
+    fn blocks(&self) -> Outcome<usize> {
+        self.read("blocks", |this| Ok(this.blocks()))
+    }
+
+    fn forward(
+        &self,
+        block: usize,
+        batch: &abi::Batch,
+        inputs: RSlice<'_, abi::Tensor>,
+        training: bool,
+    ) -> Outcome<RVec<abi::Tensor>> {
+        self.write("forward", |this| {
+            this.forward(block, wrap(batch), wrap_slice(inputs), training).map(raw_vec)
+        })
+    }
+
+    fn loss(
+        &self,
+        batch: &abi::Batch,
+        inputs: RSlice<'_, abi::Tensor>,
+        training: bool,
+    ) -> Outcome<abi::Loss> {
+        self.write("loss", |this| {
+            let loss = this.loss(wrap(batch), wrap_slice(inputs), training)?;
+            Ok(abi::Loss { sum: loss.sum.0, metrics: raw_vec(loss.metrics) })
+        })
+    }
+
+    fn outputs(
+        &self,
+        batch: &abi::Batch,
+        inputs: RSlice<'_, abi::Tensor>,
+    ) -> Outcome<RVec<abi::NamedTensor>> {
+        self.write("outputs", |this| Ok(this.outputs(wrap(batch), wrap_slice(inputs))?.0))
+    }
+
+    fn backward(&self, loss: &abi::Tensor, scale: f64) -> Outcome<()> {
+        self.write("backward", |this| this.backward(wrap(loss), scale))
+    }
+
+    fn take_gradients(&self) -> Outcome<RVec<ROption<abi::Tensor>>> {
+        self.write("take_gradients", |this| this.take_gradients().map(raw_gradients))
+    }
+}
+
+/// The methods of [`Model`].
+#[allow(missing_docs)]
+impl Handle<dyn Model> {
+    pub fn parameters(&self) -> Result<Vec<Declaration>> {
+        Ok(serde_json::from_str(&receive(self.interface.parameters())?)?)
+    }
+
+    pub fn initial_value(&self, parameter: usize) -> Result<Tensor> {
+        receive(self.interface.initial_value(parameter)).map(Tensor)
+    }
+
+    pub fn bind(&self, parameters: &[Parameter]) -> Result<()> {
+        receive(self.interface.bind(raw_slice(parameters)))
+    }
+
+    pub fn blocks(&self) -> Result<usize> {
+        receive(self.interface.blocks())
+    }
+
+    pub fn forward(
+        &self,
+        block: usize,
+        batch: &Batch,
+        inputs: &[Tensor],
+        training: bool,
+    ) -> Result<Vec<Tensor>> {
+        receive(self.interface.forward(block, &batch.0, raw_slice(inputs), training)).map(wrap_vec)
+    }
+
+    pub fn loss(&self, batch: &Batch, inputs: &[Tensor], training: bool) -> Result<Loss> {
+        let loss = receive(self.interface.loss(&batch.0, raw_slice(inputs), training))?;
+        Ok(Loss::new(Tensor(loss.sum), wrap_vec(loss.metrics)))
+    }
+
+    pub fn outputs(&self, batch: &Batch, inputs: &[Tensor]) -> Result<Tensors> {
+        receive(self.interface.outputs(&batch.0, raw_slice(inputs))).map(Tensors)
+    }
+
+    pub fn backward(&self, loss: &Tensor, scale: f64) -> Result<()> {
+        receive(self.interface.backward(&loss.0, scale))
+    }
+
+    pub fn take_gradients(&self) -> Result<Vec<Option<Tensor>>> {
+        receive(self.interface.take_gradients()).map(wrap_gradients)
+    }
+}

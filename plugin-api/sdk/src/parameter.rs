@@ -1,0 +1,108 @@
+//! Parameters: as a model declares them, and as a strategy supplies them.
+
+use std::ops::Range;
+
+use sconce_abi as abi;
+use serde::{Deserialize, Serialize};
+
+use crate::random::{Random, derive};
+use crate::{DType, Tensor};
+
+/// Where a parameter's first values come from.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Init {
+    /// One value throughout.
+    Constant(f64),
+    /// Uniform between minus and plus this bound.
+    Uniform(f64),
+    /// Normal around zero, with this deviation.
+    Normal(f64),
+    /// [`Model::initial_value`](crate::Model::initial_value) gives them.
+    FromModel,
+}
+
+/// A parameter that has no memory yet.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Declaration {
+    /// Its name, as in PyTorch's `state_dict`.
+    pub name: String,
+    /// Its whole shape.
+    pub shape: Vec<usize>,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Its first values.
+    pub init: Init,
+    /// False for buffers, such as running statistics, and for frozen parameters.
+    pub trainable: bool,
+}
+
+impl Declaration {
+    /// A trainable `float32` parameter.
+    pub fn new(name: impl Into<String>, shape: &[usize], init: Init) -> Self {
+        Self { name: name.into(), shape: shape.to_vec(), dtype: DType::F32, init, trainable: true }
+    }
+
+    /// The number of its elements.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().fold(1, |count, &side| count.saturating_mul(side))
+    }
+
+    /// The first values of a row-major range of elements, unless the model gives them.
+    ///
+    /// Each depends only on the seed, the name and its index, so a shard can be made alone.
+    pub fn draw(&self, seed: u64, elements: Range<usize>) -> Option<Vec<f32>> {
+        let mut random = Random::new(derive(seed, &self.name, &[]));
+        Some(match self.init {
+            Init::Constant(value) => vec![value as f32; elements.len()],
+            Init::Uniform(bound) => {
+                random.skip(elements.start as u64);
+                elements.map(|_| ((2.0 * random.uniform() - 1.0) * bound) as f32).collect()
+            }
+            Init::Normal(deviation) => {
+                random.skip(2 * elements.start as u64);
+                elements.map(|_| (random.normal() * deviation) as f32).collect()
+            }
+            Init::FromModel => return None,
+        })
+    }
+}
+
+/// A parameter in a device's memory.
+#[derive(Clone)]
+#[repr(transparent)]
+pub struct Parameter(pub(crate) abi::Parameter);
+
+impl Parameter {
+    /// A parameter with no gradient yet.
+    pub fn new(name: &str, value: Tensor, trainable: bool) -> Self {
+        Self(abi::Parameter { name: name.into(), value: value.0, trainable, gradient: None.into() })
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its values, which an optimizer changes in place.
+    pub fn value(&self) -> &Tensor {
+        crate::boundary::wrap(&self.0.value)
+    }
+
+    /// Whether it is trained.
+    pub fn trainable(&self) -> bool {
+        self.0.trainable
+    }
+
+    /// This step's gradient; none if the loss did not use the parameter.
+    pub fn gradient(&self) -> Option<&Tensor> {
+        self.0.gradient.as_ref().into_option().map(crate::boundary::wrap)
+    }
+
+    /// Sets or clears the gradient.
+    pub fn set_gradient(&mut self, gradient: Option<Tensor>) {
+        self.0.gradient = gradient.map(|tensor| tensor.0).into();
+    }
+}

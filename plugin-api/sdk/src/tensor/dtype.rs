@@ -1,0 +1,93 @@
+//! Element types and devices.
+
+use std::fmt;
+
+use half::{bf16, f16};
+use sconce_abi::{DlDataType, DlDevice};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+macro_rules! dtypes {
+    ($($variant:ident $name:literal $code:literal $bits:literal $($rust:ty)?;)*) => {
+        /// The type of a tensor's elements.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+        #[non_exhaustive]
+        pub enum DType {
+            $(#[doc = concat!("`", $name, "`")] #[serde(rename = $name)] $variant,)*
+        }
+
+        impl DType {
+            /// The bytes of one element.
+            pub fn size(self) -> usize {
+                usize::from(self.to_dlpack().bits / 8)
+            }
+
+            #[doc(hidden)]
+            pub fn to_dlpack(self) -> DlDataType {
+                match self { $(Self::$variant => DlDataType { code: $code, bits: $bits, lanes: 1 },)* }
+            }
+
+            pub(crate) fn from_dlpack(dtype: DlDataType) -> Result<Self> {
+                match (dtype.code, dtype.bits, dtype.lanes) {
+                    $(($code, $bits, 1) => Ok(Self::$variant),)*
+                    _ => Err(Error::failure(format!("unknown element type {dtype:?}"))),
+                }
+            }
+        }
+
+        impl fmt::Display for DType {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self { $(Self::$variant => $name,)* })
+            }
+        }
+
+        $($(impl Element for $rust { const DTYPE: DType = DType::$variant; })?)*
+    };
+}
+
+/// A Rust type that a tensor can hold.
+pub trait Element: bytemuck::Pod + Send + Sync {
+    /// Its element type.
+    const DTYPE: DType;
+}
+
+dtypes! {
+    F16 "float16" 2 16 f16;
+    BF16 "bfloat16" 4 16 bf16;
+    F32 "float32" 2 32 f32;
+    F64 "float64" 2 64 f64;
+    I8 "int8" 0 8 i8;
+    I16 "int16" 0 16 i16;
+    I32 "int32" 0 32 i32;
+    I64 "int64" 0 64 i64;
+    U8 "uint8" 1 8 u8;
+    U16 "uint16" 1 16 u16;
+    U32 "uint32" 1 32 u32;
+    U64 "uint64" 1 64 u64;
+    Bool "bool" 6 8;
+}
+
+/// Where a tensor's memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Device(pub(crate) DlDevice);
+
+impl Device {
+    /// Memory that the host can read.
+    pub const CPU: Self = Self::new(1, 0);
+
+    /// Device `index` of DLPack's device type `kind`: 1 is the CPU, 2 CUDA, 12 a device of one's own.
+    pub const fn new(kind: i32, index: i32) -> Self {
+        Self(DlDevice { kind, index })
+    }
+
+    /// DLPack's device type.
+    pub fn kind(self) -> i32 {
+        self.0.kind
+    }
+
+    /// Which of the devices of that type it is.
+    pub fn index(self) -> i32 {
+        self.0.index
+    }
+}

@@ -1,0 +1,21 @@
+//! Compiles the C++ shim against the libtorch that tch is built on.
+
+fn main() {
+    println!("cargo::rerun-if-changed=shim");
+    println!("cargo::rerun-if-env-changed=LIBTORCH");
+    let libtorch = match sconce_libtorch::build_folder() {
+        Ok(folder) => folder,
+        Err(error) => return println!("cargo::error={error}"),
+    };
+    cc::Build::new()
+        .cpp(true)
+        .std("c++20")
+        .opt_level(2)
+        .debug(false)
+        // Without OpenMP, `at::parallel_for` compiles to a serial loop.
+        .flag("-fopenmp")
+        .flag("-isystem")
+        .flag(libtorch.join("include"))
+        .file("shim/tensor.cpp")
+        .compile("sconce_shim");
+}

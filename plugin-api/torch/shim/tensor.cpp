@@ -1,0 +1,114 @@
+// What Sconce needs of libtorch's tensors and threads that tch lacks. src/shim.rs declares it for Rust.
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/full.h>
+
+#include <memory>
+#include <mutex>
+
+#include "errors.h"
+
+namespace {
+
+// DLPack's DLTensor.
+struct View {
+  void *data;
+  int32_t device_kind, device_index, ndim;
+  uint8_t code, bits;
+  uint16_t lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+constexpr int32_t kDlCpu = 1, kDlCuda = 2, kDlOther = 12;
+constexpr uint8_t kDlInt = 0, kDlUInt = 1, kDlFloat = 2, kDlOpaque = 3, kDlBfloat = 4, kDlBool = 6;
+
+uint8_t dlpack_code(at::ScalarType type) {
+  switch (type) {
+  case at::kHalf: case at::kFloat: case at::kDouble: return kDlFloat;
+  case at::kChar: case at::kShort: case at::kInt: case at::kLong: return kDlInt;
+  case at::kByte: case at::kUInt16: case at::kUInt32: case at::kUInt64: return kDlUInt;
+  case at::kBFloat16: return kDlBfloat;
+  case at::kBool: return kDlBool;
+  default: return kDlOpaque;
+  }
+}
+
+} // namespace
+
+extern "C" {
+
+// A tensor with no dense memory, such as a sparse one, has a view with no data.
+void sconce_view(const at::Tensor *tensor, View *view) noexcept {
+  *view = View{};
+  view->code = kDlOpaque;
+  free(guarded([&] {
+    view->device_kind = tensor->is_cpu() ? kDlCpu : tensor->is_cuda() ? kDlCuda : kDlOther;
+    view->device_index = tensor->is_cpu() ? 0 : tensor->device().index();
+    view->code = dlpack_code(tensor->scalar_type());
+    view->bits = static_cast<uint8_t>(tensor->element_size() * 8);
+    view->lanes = 1;
+    view->shape = tensor->sizes().data();
+    view->ndim = static_cast<int32_t>(tensor->dim());
+    view->strides = tensor->strides().data();
+    view->data = tensor->data_ptr();
+  }));
+}
+
+// `release(owner)` is called exactly once, even on failure.
+char *sconce_wrap(const View *view, int scalar_type, void *owner, void (*release)(void *), at::Tensor **out) {
+  return guarded([&] {
+    std::unique_ptr<void, void (*)(void *)> held(owner, release);
+    TORCH_CHECK(view->device_kind == kDlCpu, "libtorch cannot use memory of DLPack device ", view->device_kind);
+    const size_t ndim = view->ndim;
+    auto maker = at::for_blob(static_cast<char *>(view->data) + view->byte_offset, {view->shape, ndim});
+    maker.options(at::dtype(static_cast<at::ScalarType>(scalar_type))).target_device(at::Device(at::kCPU));
+    if (view->strides != nullptr) {
+      maker.strides(at::IntArrayRef(view->strides, ndim));
+    }
+    *out = new at::Tensor(maker.context(held.release(), release).make_tensor());
+  });
+}
+
+// Seeding the pass with `scale` spares the graph a multiplication.
+char *sconce_backward(const at::Tensor *loss, double scale) {
+  return guarded([&] {
+    TORCH_CHECK(loss->numel() == 1, "the loss must be one number, but has shape ", loss->sizes());
+    if (loss->requires_grad()) {
+      loss->backward(at::full(loss->sizes(), scale, loss->options()));
+    }
+  });
+}
+
+char *sconce_take_gradient(const at::Tensor *parameter, at::Tensor **out) {
+  return guarded([&] {
+    at::Tensor gradient = std::move(parameter->mutable_grad());
+    if (gradient.defined()) {
+      *out = new at::Tensor(gradient.layout() == at::kStrided ? std::move(gradient) : gradient.to_dense());
+    }
+  });
+}
+
+// Unlike `manual_seed`, this does not look for other devices, which is slow and fixes what libtorch knows of them.
+char *sconce_seed_cpu(uint64_t seed) {
+  return guarded([&] {
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    std::scoped_lock lock(generator.mutex());
+    generator.set_current_seed(seed);
+  });
+}
+
+char *sconce_parallel_for(size_t count, const void *closure, void (*call)(const void *, size_t)) {
+  return guarded([&] {
+    at::parallel_for(0, static_cast<int64_t>(count), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) {
+        call(closure, static_cast<size_t>(index));
+      }
+    });
+  });
+}
+
+} // extern "C"

@@ -1,0 +1,64 @@
+//! Between Sconce's types and tch's.
+
+use sconce_plugin::{DType, Error, Result, Tensor};
+use tch::{Kind, TchError};
+
+use crate::shim;
+
+/// From a handle to a `tch::Tensor`, without a copy.
+pub trait ToTorch {
+    /// The libtorch tensor behind the handle, autograd history included, or a view of its plain buffer.
+    fn to_torch(&self) -> Result<tch::Tensor>;
+
+    /// Whether a libtorch tensor is behind the handle.
+    fn is_torch(&self) -> bool;
+}
+
+impl ToTorch for Tensor {
+    fn to_torch(&self) -> Result<tch::Tensor> {
+        shim::to_torch(self)
+    }
+
+    fn is_torch(&self) -> bool {
+        shim::is_torch(self)
+    }
+}
+
+/// From a `tch::Tensor` to a handle, without a copy.
+pub trait IntoHandle {
+    /// A handle that any component can take.
+    fn into_handle(self) -> Tensor;
+}
+
+impl IntoHandle for tch::Tensor {
+    fn into_handle(self) -> Tensor {
+        shim::into_handle(self)
+    }
+}
+
+/// tch's name for an element type.
+pub fn kind_of(dtype: DType) -> Result<Kind> {
+    Ok(match dtype {
+        DType::F16 => Kind::Half,
+        DType::BF16 => Kind::BFloat16,
+        DType::F32 => Kind::Float,
+        DType::F64 => Kind::Double,
+        DType::I8 => Kind::Int8,
+        DType::I16 => Kind::Int16,
+        DType::I32 => Kind::Int,
+        DType::I64 => Kind::Int64,
+        DType::U8 => Kind::Uint8,
+        DType::Bool => Kind::Bool,
+        other => return Err(Error::failure(format!("tch has no {other} tensors"))),
+    })
+}
+
+/// libtorch's message, without the C++ backtrace that `?` would keep.
+pub fn torch_error(error: TchError) -> Error {
+    match error {
+        TchError::Torch(text) => {
+            Error::failure(text.split("\nException raised from").next().unwrap_or(&text))
+        }
+        other => Error::failure(other),
+    }
+}

@@ -1,0 +1,15 @@
+//! Joins Sconce's tensors and models to libtorch.
+//!
+//! A library that links this crate says so in its record, and the host loads libtorch before it. Use the
+//! re-exported [`tch`], so that the versions agree.
+
+mod convert;
+pub mod cpu;
+mod network;
+mod shim;
+
+pub use convert::{IntoHandle, ToTorch, kind_of, torch_error};
+pub use network::{Network, Torch, Weights};
+pub use tch;
+
+sconce_plugin::record!("libtorch", sconce_libtorch::VERSION);

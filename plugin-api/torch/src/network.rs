@@ -1,0 +1,137 @@
+//! Models written on tch, with parameters that a strategy supplies.
+
+use sconce_plugin::{
+    Batch, Component, Context, Declaration, Description, Error, Loss, Model, Parameter, Result, Tensor,
+    Tensors,
+};
+
+use crate::{IntoHandle, ToTorch, shim, torch_error};
+
+/// The parameters of a [`Network`], in the order of their declarations.
+pub type Weights = [tch::Tensor];
+
+/// A model on libtorch. Register it as [`Torch<YourNetwork>`](Torch), which sees to autograd.
+///
+/// The methods mean what [`Model`]'s do.
+pub trait Network: Send + 'static {
+    /// Declares the parameters and buffers.
+    fn parameters(&self) -> Vec<Declaration>;
+
+    /// The number of blocks.
+    fn blocks(&self) -> usize {
+        1
+    }
+
+    /// Runs one block.
+    fn forward(
+        &self,
+        weights: &Weights,
+        block: usize,
+        batch: &Batch,
+        inputs: &[tch::Tensor],
+        training: bool,
+    ) -> Result<Vec<tch::Tensor>>;
+
+    /// Scores the last block's result.
+    fn loss(&self, batch: &Batch, inputs: &[tch::Tensor], training: bool) -> Result<Loss>;
+
+    /// Named outputs, with one row for each example.
+    fn outputs(&self, batch: &Batch, inputs: &[tch::Tensor]) -> Result<Tensors>;
+
+    /// Facts for `sconce check` to show.
+    fn describe(&self) -> Description {
+        Description::new()
+    }
+}
+
+/// Makes a [`Model`] of a [`Network`].
+pub struct Torch<N> {
+    network: N,
+    weights: Vec<tch::Tensor>,
+}
+
+impl<N: Network> From<N> for Torch<N> {
+    fn from(network: N) -> Self {
+        Self { network, weights: Vec::new() }
+    }
+}
+
+impl<N: Network + Component> Component for Torch<N> {
+    type Options = N::Options;
+
+    fn new(options: N::Options, context: &Context) -> Result<Self> {
+        N::new(options, context).map(Self::from)
+    }
+}
+
+impl<N: Network> Model for Torch<N> {
+    fn parameters(&self) -> Vec<Declaration> {
+        self.network.parameters()
+    }
+
+    fn bind(&mut self, parameters: &[Parameter]) -> Result<()> {
+        let leaf = |parameter: &Parameter| {
+            parameter.value().to_torch()?.f_set_requires_grad(parameter.trainable()).map_err(torch_error)
+        };
+        self.weights = parameters.iter().map(leaf).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    fn blocks(&self) -> usize {
+        self.network.blocks()
+    }
+
+    fn forward(
+        &mut self,
+        block: usize,
+        batch: &Batch,
+        inputs: &[Tensor],
+        training: bool,
+    ) -> Result<Vec<Tensor>> {
+        let outputs = run(inputs, training, |inputs| {
+            self.network.forward(&self.weights, block, batch, inputs, training)
+        })?;
+        Ok(outputs.into_iter().map(IntoHandle::into_handle).collect())
+    }
+
+    fn loss(&mut self, batch: &Batch, inputs: &[Tensor], training: bool) -> Result<Loss> {
+        run(inputs, training, |inputs| self.network.loss(batch, inputs, training))
+    }
+
+    fn outputs(&mut self, batch: &Batch, inputs: &[Tensor]) -> Result<Tensors> {
+        run(inputs, false, |inputs| self.network.outputs(batch, inputs))
+    }
+
+    fn backward(&mut self, loss: &Tensor, scale: f64) -> Result<()> {
+        backward(loss, scale)
+    }
+
+    fn take_gradients(&mut self) -> Result<Vec<Option<Tensor>>> {
+        take_gradients(&self.weights)
+    }
+
+    fn describe(&self) -> Description {
+        self.network.describe()
+    }
+}
+
+/// Calls `body` on `inputs`, recording a graph only in training.
+pub(crate) fn run<T>(
+    inputs: &[Tensor],
+    training: bool,
+    body: impl FnOnce(&[tch::Tensor]) -> Result<T>,
+) -> Result<T> {
+    let _no_grad = (!training).then(tch::no_grad_guard);
+    body(&inputs.iter().map(ToTorch::to_torch).collect::<Result<Vec<_>>>()?)
+}
+
+pub(crate) fn backward(loss: &Tensor, scale: f64) -> Result<()> {
+    if !loss.is_torch() {
+        return Err(Error::failure("the loss is not a libtorch tensor, so it has no gradient"));
+    }
+    shim::backward(&loss.to_torch()?, scale)
+}
+
+pub(crate) fn take_gradients(weights: &Weights) -> Result<Vec<Option<Tensor>>> {
+    weights.iter().map(|weight| Ok(shim::take_gradient(weight)?.map(IntoHandle::into_handle))).collect()
+}

@@ -1,0 +1,5 @@
+//! The standard callbacks.
+
+mod checkpoint;
+mod csv_logger;
+mod monitor;

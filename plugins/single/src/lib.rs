@@ -1,0 +1,61 @@
+//! One process, one device, the whole model.
+
+use sconce_plugin::options::NoOptions;
+use sconce_plugin::{
+    Accelerator, Batch, Component, Context, Declaration, Description, Error, Handle, Metric, Model,
+    Parameter, Replica, Result, StepOutput, Strategy, Tensor, Tensors,
+};
+
+struct Single {
+    accelerator: Handle<dyn Accelerator>,
+    seed: u64,
+    replica: Option<Replica>,
+}
+
+impl Component for Single {
+    type Options = NoOptions;
+
+    fn new(_: NoOptions, context: &Context) -> Result<Self> {
+        let accelerator = context.accelerator()?;
+        match accelerator.device_count()? {
+            1 => Ok(Self { accelerator, seed: context.seed(), replica: None }),
+            devices => Err(Error::option("name", format!("`single` runs on one device, not {devices}"))
+                .with_help("set `accelerator.devices = 1`, or choose a strategy for several")),
+        }
+    }
+}
+
+impl Single {
+    fn replica(&self) -> Result<&Replica> {
+        self.replica.as_ref().ok_or_else(|| Error::failure("the strategy has no model yet"))
+    }
+}
+
+impl Strategy for Single {
+    fn prepare(&mut self, model: Handle<dyn Model>, declarations: &[Declaration]) -> Result<Vec<Parameter>> {
+        let replica = Replica::new(model, declarations, self.accelerator.clone(), self.seed)?;
+        Ok(self.replica.insert(replica).parameters().to_vec())
+    }
+
+    fn train_step(&mut self, step: u64, batches: &[Batch], scale: f64) -> Result<StepOutput> {
+        self.replica()?.train_step(step, batches, scale, 0)
+    }
+
+    fn gradient_norm(&mut self, gradients: &[Tensor]) -> Result<f64> {
+        Ok(self.accelerator.sum_of_squares(gradients)?.sqrt())
+    }
+
+    fn evaluate(&mut self, batch: &Batch) -> Result<Vec<Metric>> {
+        self.replica()?.evaluate(batch)
+    }
+
+    fn predict(&mut self, batch: &Batch) -> Result<Tensors> {
+        self.replica()?.predict(batch)
+    }
+
+    fn describe(&self) -> Description {
+        Description::new().with("plan", "the whole model on one device")
+    }
+}
+
+sconce_plugin::register!(Strategy, "single", Single);
