@@ -66,7 +66,10 @@ impl Context {
 
     /// The optimizer steps that the trainer's limits allow.
     pub fn total_steps(&self) -> Result<u64> {
-        self.facts.total_steps.ok_or_else(|| not_yet("the length of the run"))
+        self.facts.total_steps.ok_or_else(|| {
+            Error::option("name", "this component needs the length of the run, and the run has no limit")
+                .with_help("set `trainer.max_steps` or `trainer.max_epochs`")
+        })
     }
 
     /// Whether the run has validation. Known to callbacks.

@@ -1,6 +1,6 @@
 //! Between Sconce's types and tch's.
 
-use sconce_plugin::{DType, Error, Result, Tensor};
+use sconce_plugin::{Batch, DType, Error, Result, Tensor, Tensors};
 use tch::{Kind, TchError};
 
 use crate::shim;
@@ -21,6 +21,24 @@ impl ToTorch for Tensor {
 
     fn is_torch(&self) -> bool {
         shim::is_torch(self)
+    }
+}
+
+/// From a named tensor to a `tch::Tensor`, without a copy.
+pub trait ByName {
+    /// The tensor of that name.
+    fn torch(&self, name: &str) -> Result<tch::Tensor>;
+}
+
+impl ByName for Batch {
+    fn torch(&self, name: &str) -> Result<tch::Tensor> {
+        self.get(name)?.to_torch()
+    }
+}
+
+impl ByName for Tensors {
+    fn torch(&self, name: &str) -> Result<tch::Tensor> {
+        self.get(name)?.to_torch()
     }
 }
 

@@ -7,9 +7,11 @@ mod convert;
 pub mod cpu;
 mod network;
 mod shim;
+mod var_model;
 
-pub use convert::{IntoHandle, ToTorch, kind_of, torch_error};
+pub use convert::{ByName, IntoHandle, ToTorch, kind_of, torch_error};
 pub use network::{Network, Torch, Weights};
 pub use tch;
+pub use var_model::{Step, VarModel};
 
 sconce_plugin::record!("libtorch", sconce_libtorch::VERSION);

@@ -2,4 +2,6 @@
 
 mod checkpoint;
 mod csv_logger;
+mod early_stopping;
 mod monitor;
+mod tensorboard;

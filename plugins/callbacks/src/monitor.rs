@@ -33,9 +33,15 @@ impl Monitor {
         Self { name: name.to_owned(), hook }
     }
 
+    pub fn read_at_epoch_end(&mut self, at_epoch_end: bool) {
+        self.hook = if at_epoch_end { Hook::EpochEnd } else { Hook::ValidationEnd };
+    }
+
     /// The metric, if this is the event at which to read it.
     pub fn read(&self, event: &Event<'_>) -> Result<Option<f64>> {
-        (event.hook == self.hook).then(|| event.monitored(&self.name)).transpose()
+        // An epoch may end without a validation.
+        let is_stale = || self.name.starts_with("val_") && event.metric("val_count").is_none();
+        (event.hook == self.hook && !is_stale()).then(|| event.monitored(&self.name)).transpose()
     }
 
     /// Refuses a metric that can be seen never to come, before any time is spent on training.

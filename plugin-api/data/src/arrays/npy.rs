@@ -46,7 +46,9 @@ fn format_of(header: &str) -> Result<Format, String> {
         ("U", Ok(characters @ 1..)) => (Class::Unicode, 4 * characters),
         ("S", Ok(size @ 1..)) => (Class::Ascii, size),
         ("O", _) => {
-            return Err("it holds pickled objects, which are never run; save it with a plain dtype".to_owned());
+            return Err(
+                "it holds pickled objects, which are never run; save it with a plain dtype".to_owned()
+            );
         }
         _ => return Err(format!("its dtype `{descr}` is neither numbers nor text")),
     };

@@ -1,0 +1,131 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{ArgAction, Args, Parser, Subcommand};
+
+use crate::logs::Format;
+
+/// Trains neural networks from a config, through plugins loaded at run time.
+#[derive(Parser)]
+#[command(
+    name = "sconce",
+    version,
+    after_help = "Start with `sconce init demo && sconce fit demo/digits.toml`."
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Put one JSON document on standard output, and nothing else
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Search this folder for plugins first (repeatable)
+    #[arg(long, global = true, value_name = "DIR")]
+    pub plugin_path: Vec<PathBuf>,
+    /// Log more (repeatable); RUST_LOG can choose by module
+    #[arg(short, long, global = true, action = ArgAction::Count)]
+    pub verbose: u8,
+    /// The form of log lines
+    #[arg(long, global = true, value_enum, default_value_t, env = "SCONCE_LOG_FORMAT")]
+    pub log_format: Format,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Train, and then score the best checkpoint on the test split
+    Fit {
+        #[command(flatten)]
+        config: ConfigArguments,
+        /// Go on from the last checkpoint in `output`, or start there if it has none
+        #[arg(long, conflicts_with = "overwrite")]
+        resume: bool,
+        /// Replace the run that `output` holds
+        #[arg(long)]
+        overwrite: bool,
+    },
+    /// Score a run on the validation split
+    Validate(RunArguments),
+    /// Score a run on the test split
+    Test(RunArguments),
+    /// Write one row of predictions for each input
+    Predict {
+        #[command(flatten)]
+        run: RunArguments,
+        /// A .csv, .tsv, .jsonl or .parquet file
+        #[arg(long, value_name = "FILE")]
+        to: PathBuf,
+        /// An output of the model, such as `embedding`, to write in place of the probabilities
+        #[arg(long, value_name = "NAME")]
+        output: Option<String>,
+    },
+    /// Write a run's weights to one safetensors file, under PyTorch's names
+    Export {
+        #[command(flatten)]
+        run: RunArguments,
+        /// The file to write
+        #[arg(long, value_name = "FILE")]
+        to: PathBuf,
+    },
+    /// Validate a config and describe its components, without training
+    Check(ConfigArguments),
+    /// Draw the learning rate of a config, and add it up
+    Schedule {
+        #[command(flatten)]
+        config: ConfigArguments,
+        /// Give the rate at these steps, counted from 0
+        #[arg(long, value_name = "STEP,..", value_delimiter = ',')]
+        at: Vec<u64>,
+    },
+    /// Write an example config and its data into a folder
+    Init {
+        /// The folder, which is made if need be
+        dir: PathBuf,
+    },
+    /// Download all that a run will need, for a machine with no network
+    Fetch {
+        /// The run's config
+        config: Option<PathBuf>,
+    },
+    /// Check libtorch, the hardware and the plugins, and say how to fix what is wrong
+    Doctor,
+    /// List and describe plugins
+    #[command(subcommand)]
+    Plugin(PluginCommand),
+}
+
+#[derive(Subcommand)]
+pub enum PluginCommand {
+    /// List every component, with its kind, version, file and state
+    List,
+    /// Show a component's options
+    Info {
+        /// The component's name, or `trainer`
+        name: String,
+    },
+}
+
+#[derive(Args)]
+pub struct ConfigArguments {
+    /// A TOML config
+    pub config: PathBuf,
+    #[command(flatten)]
+    pub overrides: Overrides,
+}
+
+#[derive(Args)]
+pub struct RunArguments {
+    /// A run folder, a checkpoint folder, or a config whose model is given its weights
+    pub run: PathBuf,
+    /// `best` (the default), `last`, or the path of a checkpoint or a safetensors file
+    #[arg(long)]
+    pub ckpt: Option<PathBuf>,
+    #[command(flatten)]
+    pub overrides: Overrides,
+}
+
+#[derive(Args)]
+pub struct Overrides {
+    /// Override a key of the config with a TOML value or bare text; `KEY=` removes it (repeatable)
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+}

@@ -1,0 +1,169 @@
+//! The keys of a config that the host reads itself.
+
+use std::num::{NonZeroU64, NonZeroUsize};
+
+use schemars::JsonSchema;
+use sconce_plugin::options::{FilePath, Pattern, require};
+use sconce_plugin::{Error, Result, Split};
+use serde::{Deserialize, Serialize};
+
+/// The top level, without its sections.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+pub struct Settings {
+    /// All randomness is derived from it.
+    #[serde(default)]
+    pub seed: u64,
+    /// The run folder.
+    pub output: Option<FilePath>,
+}
+
+/// The loop. Options that Lightning has keep its names and meanings.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct TrainerOptions {
+    /// Stop after this many epochs; -1 for no limit. With neither this nor `max_steps`, 1000.
+    pub max_epochs: Option<i64>,
+    /// Stop after this many optimizer steps; -1 for no limit.
+    pub max_steps: Option<i64>,
+    /// The training batches of an epoch: an integer is a count, a float a fraction.
+    pub limit_train_batches: Amount,
+    /// Likewise for validation; 0 turns it off.
+    pub limit_val_batches: Amount,
+    /// Likewise for the test.
+    pub limit_test_batches: Amount,
+    /// Likewise for prediction.
+    pub limit_predict_batches: Amount,
+    /// Validate after this many training batches, or this fraction of an epoch.
+    pub val_check_interval: Amount,
+    /// Validate only in every this-many-th epoch.
+    pub check_val_every_n_epoch: NonZeroU64,
+    /// The batches of one optimizer step.
+    pub accumulate_grad_batches: NonZeroUsize,
+    /// Clip gradients to this; 0 for no clipping.
+    pub gradient_clip_val: f64,
+    /// Whether the norm of the whole gradient is clipped, or each value.
+    pub gradient_clip_algorithm: Clip,
+    /// The precision of the forward pass.
+    pub precision: Precision,
+    /// Log a row after this many steps, and after each validation and epoch.
+    pub log_every_n_steps: NonZeroU64,
+    /// Show a bar on a terminal, and plain lines elsewhere.
+    pub enable_progress_bar: bool,
+    /// Save checkpoints.
+    pub enable_checkpointing: bool,
+    /// Add the default loggers to the callbacks.
+    pub logger: bool,
+    /// Let a step leave trainable parameters without a gradient.
+    pub find_unused_parameters: bool,
+    /// Start from the weights of a run folder, a checkpoint or a safetensors file.
+    pub init_from: Option<FilePath>,
+    /// Patterns of tensors that `init_from` passes over, on either side.
+    pub init_skip: Vec<Pattern>,
+    /// Patterns of parameters that are not trained.
+    pub freeze: Vec<Pattern>,
+}
+
+impl Default for TrainerOptions {
+    fn default() -> Self {
+        let all = Amount::Fraction(1.0);
+        Self {
+            max_epochs: None,
+            max_steps: None,
+            limit_train_batches: all,
+            limit_val_batches: all,
+            limit_test_batches: all,
+            limit_predict_batches: all,
+            val_check_interval: all,
+            check_val_every_n_epoch: NonZeroU64::MIN,
+            accumulate_grad_batches: NonZeroUsize::MIN,
+            gradient_clip_val: 0.0,
+            gradient_clip_algorithm: Clip::Norm,
+            precision: Precision::Name("32-true".to_owned()),
+            log_every_n_steps: const { NonZeroU64::new(50).unwrap() },
+            enable_progress_bar: true,
+            enable_checkpointing: true,
+            logger: true,
+            find_unused_parameters: false,
+            init_from: None,
+            init_skip: Vec::new(),
+            freeze: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a count such as 10, or a fraction such as 0.25")]
+pub enum Amount {
+    Count(usize),
+    Fraction(f64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Clip {
+    Norm,
+    Value,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a name such as \"32-true\"")]
+pub enum Precision {
+    Bits(u64),
+    Name(String),
+}
+
+impl TrainerOptions {
+    pub fn check(&self) -> Result<()> {
+        for (key, limit) in [("max_epochs", self.max_epochs), ("max_steps", self.max_steps)] {
+            limit
+                .map_or(Ok(()), |limit| require(limit >= -1, key, "0 or more, or -1 for no limit", limit))?;
+        }
+        let limits = Split::ALL.map(|split| (format!("limit_{split}_batches"), self.limit(split)));
+        for (key, amount) in
+            limits.into_iter().chain([("val_check_interval".to_owned(), self.val_check_interval)])
+        {
+            if let Amount::Fraction(fraction) = amount {
+                require(
+                    (0.0..=1.0).contains(&fraction),
+                    &key,
+                    "a count, or a fraction from 0.0 to 1.0",
+                    fraction,
+                )?;
+            }
+        }
+        if matches!(self.val_check_interval, Amount::Count(0) | Amount::Fraction(0.0)) {
+            return Err(Error::option("val_check_interval", "`val_check_interval` must be above 0")
+                .with_help("`limit_val_batches = 0` turns validation off"));
+        }
+        require(self.gradient_clip_val >= 0.0, "gradient_clip_val", "0 or more", self.gradient_clip_val)?;
+        let precision = match &self.precision {
+            Precision::Bits(bits) => bits.to_string(),
+            Precision::Name(name) => name.clone(),
+        };
+        require(["32", "32-true"].contains(&precision.as_str()), "precision", "\"32-true\"", precision)
+    }
+
+    pub fn limit(&self, split: Split) -> Amount {
+        [
+            self.limit_train_batches,
+            self.limit_val_batches,
+            self.limit_test_batches,
+            self.limit_predict_batches,
+        ][split as usize]
+    }
+
+    /// How many of a split's `batches` are used.
+    pub fn batches(&self, split: Split, batches: usize) -> Result<usize> {
+        match self.limit(split) {
+            Amount::Count(count) => Ok(count.min(batches)),
+            Amount::Fraction(fraction) => match (batches as f64 * fraction) as usize {
+                0 if fraction > 0.0 && batches > 0 => {
+                    let key = format!("limit_{split}_batches");
+                    Err(Error::option(&key, format!("`{key} = {fraction}` of {batches} batches is no batch"))
+                        .with_help("raise it, or give a count such as 1"))
+                }
+                count => Ok(count),
+            },
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Loads libtorch, once, before the first plugin that needs it.
+
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::{env, fs};
+
+use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
+use sconce_libtorch::{LIBRARY, Libtorch, VERSION};
+use sconce_plugin::{Error, Result};
+
+use crate::registry::elf;
+
+/// Finds libtorch, or downloads it.
+pub fn obtain() -> Result<Libtorch> {
+    sconce_libtorch::check_platform().map_err(Error::input)?;
+    match sconce_libtorch::find().map_err(Error::input)? {
+        Some(found) => Ok(found),
+        None if env::var_os("SCONCE_OFFLINE").is_some_and(|value| !value.is_empty() && value != "0") => {
+            Err(Error::input(format!("libtorch {VERSION} is not on this machine, and SCONCE_OFFLINE is set"))
+                .with_help("run `sconce fetch` where there is a network, and copy its SCONCE_HOME here"))
+        }
+        None => sconce_libtorch::fetch().map_err(Error::failure),
+    }
+}
+
+/// Loads libtorch, or adopts the one that the program links.
+pub fn load() -> Result<Libtorch> {
+    static LOADED: Mutex<Option<Libtorch>> = Mutex::new(None);
+    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(libtorch) = &*loaded {
+        return Ok(libtorch.clone());
+    }
+    let libtorch = match already_mapped()? {
+        Some(libtorch) => libtorch,
+        None => {
+            let libtorch = obtain()?;
+            tracing::info!("loading libtorch from {} ({})", libtorch.folder.display(), libtorch.source);
+            open(&libtorch.library(), &libtorch.folder, &mut Vec::new())?;
+            libtorch
+        }
+    };
+    Ok(loaded.insert(libtorch).clone())
+}
+
+/// A second libtorch in one process would abort it.
+fn already_mapped() -> Result<Option<Libtorch>> {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let mut files = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
+    let folder = files.find(|file| file.ends_with(LIBRARY)).and_then(|file| file.ancestors().nth(2));
+    folder.map(|folder| Libtorch::at(folder, "linked into this program")).transpose().map_err(|why| {
+        Error::input(format!("this program has already loaded another libtorch: {why}"))
+            .with_help("call `sconce_libtorch::link()` in its build.rs")
+    })
+}
+
+/// Opens `library` after those of its dependencies that came with it.
+///
+/// The loader takes a library that is already open before it searches, so LD_LIBRARY_PATH has no say.
+#[allow(unsafe_code)]
+fn open(library: &Path, folder: &Path, seen: &mut Vec<String>) -> Result<()> {
+    let broken = |why: String| {
+        Error::failure(format!("cannot load {}: {why}", library.display()))
+            .with_help("`sconce doctor` shows where libtorch comes from")
+    };
+    for name in elf::read(library).map_err(broken)?.needed {
+        let places = ["lib", "../nvidia/cu13/lib"].map(|place| folder.join(place).join(&name));
+        if let Some(own) = places.iter().find(|path| path.is_file()).filter(|_| !seen.contains(&name)) {
+            seen.push(name);
+            open(own, folder, seen)?;
+        }
+    }
+    // SAFETY: libtorch's initialisers ask nothing of their caller, and it is never unloaded.
+    let opened = unsafe { Library::open(Some(library), RTLD_LAZY | RTLD_LOCAL) };
+    opened.map(std::mem::forget).map_err(|error| {
+        broken(std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
+    })
+}

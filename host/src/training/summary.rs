@@ -1,0 +1,82 @@
+//! How a run ended.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::Value;
+
+use super::progress::Seconds;
+use crate::metrics::Metrics;
+
+/// How a run ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Status {
+    /// It reached its limit.
+    Finished,
+    /// A callback ended it.
+    StoppedEarly,
+    /// A signal ended it.
+    Interrupted,
+    /// An error ended it.
+    Failed,
+}
+
+/// The content of a run's `summary.json`. Counts and times cover the whole run, across resumes.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// How it ended.
+    pub status: Status,
+    /// Why it stopped early, or failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The signal that interrupted it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<i32>,
+    /// The run folder.
+    pub output: PathBuf,
+    /// The optimizer steps taken.
+    pub global_step: u64,
+    /// The epochs completed.
+    pub epoch: u64,
+    /// The number of ranks.
+    pub world_size: usize,
+    /// Steps over the time that they took, without validation and checkpoints.
+    pub steps_per_second: f64,
+    /// The most resident memory of each rank's process.
+    pub peak_memory_bytes: Vec<u64>,
+    /// The last epoch's training metrics, the last validation's, and those of the test, if one ran.
+    #[serde(serialize_with = "with_whole_counts")]
+    pub metrics: Metrics,
+    /// The learning rate actually spent: its sum over the steps taken.
+    pub lr_sum: f64,
+    /// The best checkpoint.
+    pub best_checkpoint: Option<PathBuf>,
+    /// Where the time went.
+    pub seconds: Seconds,
+}
+
+fn with_whole_counts<S: Serializer>(metrics: &Metrics, serializer: S) -> Result<S::Ok, S::Error> {
+    metrics_json(metrics).serialize(serializer)
+}
+
+/// Counts are written as integers.
+pub fn metrics_json(metrics: &Metrics) -> Value {
+    let json = |name: &str, value: f64| {
+        if name.ends_with("_count") && value.fract() == 0.0 {
+            (value as i64).into()
+        } else {
+            Value::from(value)
+        }
+    };
+    metrics.iter().map(|(name, value)| (name.clone(), json(name, *value))).collect()
+}
+
+/// The most resident memory that this process has had.
+pub fn peak_memory() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+    line.and_then(|kilobytes| kilobytes.trim().parse::<u64>().ok()).unwrap_or(0) * 1024
+}
