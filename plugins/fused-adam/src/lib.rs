@@ -62,7 +62,7 @@ impl FusedAdam {
                 slot.moments.push(self.accelerator.zeros(&slot.shape, DType::F32)?);
             }
             slot.steps += 1;
-            let rule = Adam::new(&self.options, slot.settings, update, slot.steps);
+            let rule = Adam::new(&self.options, slot.settings, update.lr, update.gradient_factor, slot.steps);
             let state = std::array::from_fn(|index| &slot.moments[index]);
             jobs.push(Job::<_, STATES> { rule, weight: parameter.value(), gradient, state });
         }

@@ -1,9 +1,8 @@
 //! Adam's update of one element (Kingma and Ba, 2015; Loshchilov and Hutter, 2019).
 
 use sconce_multi_tensor::Rule;
-use sconce_plugin::Update;
 
-use crate::options::{Options, Settings};
+use super::options::{Options, Settings};
 
 /// One parameter's constants for one step.
 #[derive(Clone, Copy)]
@@ -23,15 +22,15 @@ pub struct Adam {
 
 impl Adam {
     /// `steps` counts this parameter's own updates, this one included.
-    pub fn new(options: &Options, settings: Settings, update: &Update<'_>, steps: u64) -> Self {
+    pub fn new(options: &Options, settings: Settings, lr: f64, gradient_factor: f64, steps: u64) -> Self {
         let Settings { lr_ratio, betas: [beta1, beta2], eps, weight_decay } = settings;
-        let lr = update.lr * lr_ratio;
+        let lr = lr * lr_ratio;
         let correction =
             |beta: f64| if options.bias_correction { 1.0 - beta.powf(steps as f64) } else { 1.0 };
         let (l2, shrink) =
             if options.adam_w_mode { (0.0, 1.0 - lr * weight_decay) } else { (weight_decay, 1.0) };
         Self {
-            gradient_factor: update.gradient_factor as f32,
+            gradient_factor: gradient_factor as f32,
             l2: l2 as f32,
             shrink: shrink as f32,
             one_minus_beta1: (1.0 - beta1) as f32,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use sconce_data::{Table, Texts, Values};
 use sconce_plugin::{Result, Split, Task, tracing};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::columns::Wanted;
 use crate::features::{self, Encoder, Feature, Moments};
@@ -19,6 +20,8 @@ use crate::target::{self, Labels};
 pub struct Fitted {
     pub features: Vec<Feature>,
     pub task: Task,
+    /// The options that it was fitted under.
+    pub basis: Map<String, Value>,
 }
 
 /// One file, ready to be batched.
@@ -54,6 +57,9 @@ pub fn load(
     wanted: &[Split],
     seed: u64,
 ) -> Result<(Fitted, Parts)> {
+    if let Some(fitted) = fitted.as_ref().filter(|_| wanted.contains(&Split::Train)) {
+        options.require_basis(&fitted.basis)?;
+    }
     let scores = wanted.iter().any(|split| *split != Split::Predict);
     let (fitted, mut parts) = match fitted {
         Some(fitted) if !scores => (fitted, Parts::new()),
@@ -112,7 +118,11 @@ fn load_labelled(options: &Options, fitted: Option<Fitted>, seed: u64) -> Result
                 let scaler = moments.scaler(options.standardize);
                 (*mean, *scale) = (scaler.shift, scaler.scale);
             }
-            Fitted { features: features::fit(&main, &rows[0], options.standardize)?, task }
+            Fitted {
+                features: features::fit(&main, &rows[0], options.standardize)?,
+                task,
+                basis: options.basis(),
+            }
         }
     };
 

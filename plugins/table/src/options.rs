@@ -6,7 +6,9 @@ use std::num::NonZeroUsize;
 use schemars::JsonSchema;
 use sconce_data::Dialect;
 use sconce_plugin::options::FilePath;
-use serde::Deserialize;
+use sconce_plugin::{Error, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 /// Rows of numbers and categories, or arrays, for classification or regression.
 #[derive(Deserialize, JsonSchema)]
@@ -73,14 +75,14 @@ fn default_batch_size() -> NonZeroUsize {
     const { NonZeroUsize::new(32).unwrap() }
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum TaskName {
     Classification,
     Regression,
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Deserialize, Serialize, JsonSchema)]
 #[serde(untagged, expecting = "expected fractions such as [0.8, 0.1, 0.1], or the name of a column")]
 pub enum SplitBy {
     Fractions(Vec<f64>),
@@ -101,6 +103,33 @@ pub enum WeightRule {
 }
 
 impl Options {
+    /// The options that decide which rows are trained on, and how they become inputs.
+    pub fn basis(&self) -> Map<String, Value> {
+        let Self { target, task, features, exclude, categorical, split, stratify, standardize, .. } = self;
+        let basis = json!({
+            "target": target, "task": task, "features": features, "exclude": exclude, "categorical": categorical,
+            "split": split, "stratify": stratify, "standardize": standardize,
+        });
+        basis.as_object().cloned().unwrap_or_default()
+    }
+
+    /// Refuses to train on with preprocessing that was fitted under other options.
+    pub fn require_basis(&self, saved: &Map<String, Value>) -> Result<()> {
+        let now = self.basis();
+        let Some((key, was)) = saved.iter().find(|(key, was)| now.get(*key) != Some(was)) else {
+            return Ok(());
+        };
+        let show = |value: Option<&Value>| {
+            value.filter(|value| !value.is_null()).map_or("(not set)".to_owned(), Value::to_string)
+        };
+        let change = format!("data.{key}: {} -> {}", show(Some(was)), show(now.get(key)));
+        Err(Error::option(
+            key,
+            format!("cannot resume with {change}: the splits and the inputs were fitted without it"),
+        )
+        .with_help("undo the change, or start a new run with `trainer.init_from` to keep only the weights"))
+    }
+
     pub fn dialect(&self) -> Dialect {
         let mut dialect = Dialect::default();
         (dialect.delimiter, dialect.decimal, dialect.skip_rows) =

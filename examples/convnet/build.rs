@@ -1,0 +1,3 @@
+fn main() {
+    sconce_libtorch::link();
+}

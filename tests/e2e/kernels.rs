@@ -1,0 +1,93 @@
+//! The multi-tensor engine against plain loops.
+
+use proptest::prelude::*;
+use sconce_multi_tensor::plan::{CHUNK, chunks, shares};
+use sconce_multi_tensor::{Engine, Job, Rule, Simd};
+use sconce_plugin::Tensor;
+use sconce_plugin::random::Random;
+
+use crate::lab::properties;
+
+#[derive(Clone, Copy)]
+struct Momentum(f32);
+
+impl Rule<1> for Momentum {
+    #[inline(always)]
+    fn apply(&self, weight: &mut f32, gradient: f32, [velocity]: &mut [f32; 1]) {
+        *velocity = *velocity * self.0 + gradient;
+        *weight -= *velocity / (velocity.abs().sqrt() + 1.0);
+    }
+}
+
+fn engine(simd: Simd, threads: usize) -> Engine {
+    let parallel_for = |count, task: &(dyn Fn(usize) + Sync)| {
+        std::thread::scope(|scope| (0..count).for_each(|index| _ = scope.spawn(move || task(index))));
+        Ok(())
+    };
+    Engine::on_pool(simd, move || Ok(threads), parallel_for).unwrap()
+}
+
+fn lengths() -> impl Strategy<Value = Vec<usize>> {
+    prop::collection::vec(prop_oneof![0..70usize, CHUNK - 2..CHUNK + 2, 0..6 * CHUNK], 0..6)
+}
+
+fn draw(random: &mut Random, lengths: &[usize]) -> Vec<Vec<f32>> {
+    lengths.iter().map(|&len| (0..len).map(|_| random.uniform() as f32 - 0.5).collect()).collect()
+}
+
+fn tensors(values: &[Vec<f32>]) -> Vec<Tensor> {
+    values.iter().map(|values| Tensor::from_vec(values.clone(), &[values.len()]).unwrap()).collect()
+}
+
+proptest! {
+    #![proptest_config(properties(32))]
+
+    #[test]
+    fn an_update_gives_the_bits_of_a_plain_loop(lengths in lengths(), threads in 1..5usize, seed: u64) {
+        let mut random = Random::new(seed);
+        let [weights, gradients, state] = [(); 3].map(|()| draw(&mut random, &lengths));
+        let mut expected = weights.clone();
+        for (index, weights) in expected.iter_mut().enumerate() {
+            for (at, weight) in weights.iter_mut().enumerate() {
+                Momentum(index as f32).apply(weight, gradients[index][at], &mut [state[index][at]]);
+            }
+        }
+        for simd in Simd::available() {
+            let [weights, gradients, state] = [&weights, &gradients, &state].map(|values| tensors(values));
+            let job = |at: usize| Job { rule: Momentum(at as f32), weight: &weights[at], gradient: &gradients[at], state: [&state[at]] };
+            engine(simd, threads).update(&(0..lengths.len()).map(job).collect::<Vec<_>>()).unwrap();
+            prop_assert!(weights.iter().map(|weight| weight.to_vec::<f32>().unwrap()).eq(expected.clone()));
+        }
+    }
+
+    #[test]
+    fn a_sum_of_squares_is_the_same_on_any_path_and_any_number_of_threads(lengths in lengths(), seed: u64) {
+        let values = draw(&mut Random::new(seed), &lengths);
+        let expected: f64 = values.iter().flatten().map(|&value| f64::from(value).powi(2)).sum();
+        let first = engine(Simd::Auto, 1).sum_of_squares(&tensors(&values)).unwrap();
+        prop_assert!((first - expected).abs() <= 1e-5 * expected);
+        for simd in Simd::available() {
+            prop_assert_eq!(engine(simd, 3).sum_of_squares(&tensors(&values)).unwrap(), first);
+        }
+    }
+}
+
+#[test]
+fn chunks_cover_every_element_once_beyond_two_to_the_31() {
+    let lengths = vec![(1 << 31) + 5, 0, 3, (1 << 32) + CHUNK + 1];
+    let planned = chunks(lengths.clone());
+    let mut covered = vec![0; lengths.len()];
+    for chunk in &planned {
+        assert_eq!(chunk.elements.start, covered[chunk.tensor]);
+        assert!((1..=CHUNK).contains(&chunk.elements.len()));
+        covered[chunk.tensor] = chunk.elements.end;
+    }
+    assert_eq!(covered, lengths);
+
+    let shared = shares(&planned, 7);
+    assert!(shared.iter().cloned().flatten().eq(0..planned.len()));
+    for share in shared {
+        let elements: usize = planned[share].iter().map(|chunk| chunk.elements.len()).sum();
+        assert!(elements.abs_diff(lengths.iter().sum::<usize>() / 7) <= 2 * CHUNK);
+    }
+}

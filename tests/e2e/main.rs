@@ -1,0 +1,22 @@
+//! Sconce, tested as it is used: through the built command, real shared libraries and real processes.
+
+mod callbacks;
+mod checkpoints;
+mod commands;
+mod config;
+mod extensions;
+mod fine_tuning;
+mod kernels;
+mod lab;
+mod library;
+mod logs;
+mod optimizer;
+mod outside;
+mod parsers;
+mod plugins;
+mod predict;
+mod resume;
+mod schedule;
+mod table_formats;
+mod tables;
+mod training;

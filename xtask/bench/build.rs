@@ -1,0 +1,5 @@
+//! Lets the benchmark find libtorch.
+
+fn main() {
+    sconce_libtorch::link();
+}

@@ -1,0 +1,17 @@
+"""Times `pandas.read_csv` on one file, without Python's start or the import."""
+
+import json
+import sys
+import time
+
+import pandas
+
+
+def main() -> None:
+    start = time.perf_counter()
+    table = pandas.read_csv(sys.argv[1])
+    print(json.dumps({"seconds": time.perf_counter() - start, "rows": len(table)}))
+
+
+if __name__ == "__main__":
+    main()

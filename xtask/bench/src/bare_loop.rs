@@ -1,0 +1,62 @@
+//! The digits' step as one would write it by hand on tch, with `fused-adam`'s own kernel and no plugin.
+
+#[path = "../../../plugins/fused-adam/src/options.rs"]
+#[allow(dead_code)]
+mod options;
+#[path = "../../../plugins/fused-adam/src/rule.rs"]
+mod rule;
+
+use std::path::Path;
+use std::time::Instant;
+
+use sconce::{Result, json};
+use sconce_multi_tensor::{Engine, Job, Simd};
+use sconce_torch::IntoHandle;
+use sconce_torch::tch::nn::{self, Module};
+use sconce_torch::tch::{self, Device, Kind, Tensor};
+
+const TRAINING_ROWS: i64 = 1257;
+
+pub fn step_ms(digits: &Path, epochs: usize) -> Result<f64> {
+    tch::set_num_threads(1);
+    let text = std::fs::read_to_string(digits)?;
+    let cells = text.lines().skip(1).flat_map(|line| line.split(',')).map(str::parse::<f32>);
+    let table =
+        Tensor::from_slice(&cells.collect::<Result<Vec<_>, _>>()?).view([-1, 65]).narrow(0, 0, TRAINING_ROWS);
+    let (x, y) = (table.narrow(1, 0, 64), table.select(1, 64).to_kind(Kind::Int64));
+    let x = (&x - x.mean_dim(0, true, None)) / x.std_dim(0, false, true).clamp_min(1e-3);
+
+    let store = nn::VarStore::new(Device::Cpu);
+    let first = nn::linear(store.root() / "0", 64, 128, Default::default());
+    let second = nn::linear(store.root() / "1", 128, 10, Default::default());
+    let mut variables = store.trainable_variables();
+    let with_moments = |variable: &Tensor| {
+        [variable.detach(), variable.zeros_like(), variable.zeros_like()].map(IntoHandle::into_handle)
+    };
+    let slots: Vec<_> = variables.iter().map(with_moments).collect();
+    let settings: options::Options = sconce_plugin::options::parse(&json!({}))?;
+    let engine = Engine::on_pool(Simd::Auto, || Ok(1), sconce_torch::cpu::parallel_for)?;
+
+    let (start, mut steps, mut losses) = (Instant::now(), 0, 0.0);
+    for _ in 0..epochs {
+        for rows in Tensor::randperm(TRAINING_ROWS, (Kind::Int64, Device::Cpu)).split(32, 0) {
+            let logits = second.forward(&first.forward(&x.index_select(0, &rows)).relu());
+            let loss = logits.cross_entropy_for_logits(&y.index_select(0, &rows));
+            variables.iter_mut().for_each(Tensor::zero_grad);
+            loss.backward();
+            losses += loss.double_value(&[]);
+            steps += 1;
+            let rule = rule::Adam::new(&settings, settings.settings_for(""), 1e-3, 1.0, steps);
+            let gradients: Vec<_> = variables.iter().map(|variable| variable.grad().into_handle()).collect();
+            let jobs = slots.iter().zip(&gradients).map(|([weight, mean, square], gradient)| Job {
+                rule,
+                weight,
+                gradient,
+                state: [mean, square],
+            });
+            engine.update(&jobs.collect::<Vec<_>>())?;
+        }
+    }
+    assert!(losses / (steps as f64) < 0.5, "the hand-written loop must learn");
+    Ok(start.elapsed().as_secs_f64() * 1e3 / steps as f64)
+}
