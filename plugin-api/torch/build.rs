@@ -16,6 +16,6 @@ fn main() {
         .flag("-fopenmp")
         .flag("-isystem")
         .flag(libtorch.join("include"))
-        .file("shim/tensor.cpp")
+        .files(["shim/function.cpp", "shim/tensor.cpp"])
         .compile("sconce_shim");
 }

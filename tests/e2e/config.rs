@@ -82,7 +82,6 @@ fn bad_values_are_refused_by_name() {
         ("optimizer.name=sgd optimizer.momentum=1", "unknown option `momentum`"),
         ("model.dropout=1.0", "`dropout`"),
         ("model.activation=rellu", "`relu`?"),
-        ("model.hidden=[9000000000000]", "layers.0.weight"),
         ("data.target=lable", "`label`?"),
         ("data.path=gone.csv", "gone.csv"),
         ("data.split=[0.5,0.2]", "add up to 1"),
@@ -95,6 +94,9 @@ fn bad_values_are_refused_by_name() {
     lab.run("fit digits.toml --set seed").fails(2, &["key=value"]);
     lab.run("fit gone.toml").fails(2, &["gone.toml"]);
     lab.run("fit").exits(2);
+    let too_large =
+        lab.fit("run", "model.hidden=[9000000000000]").fails(1, &["cannot allocate `layers.0.weight`"]);
+    assert_eq!(too_large.stderr.lines().count(), 1);
 }
 
 #[test]

@@ -1,10 +1,12 @@
-//! The multi-tensor engine against plain loops.
+//! Each fast kernel against its plain twin.
 
 use proptest::prelude::*;
+use sconce_layers::{Activation, Head, Linear};
 use sconce_multi_tensor::plan::{CHUNK, chunks, shares};
 use sconce_multi_tensor::{Engine, Job, Rule, Simd};
-use sconce_plugin::Tensor;
 use sconce_plugin::random::Random;
+use sconce_plugin::{Batch, Task, Tensor};
+use sconce_torch::{ToTorch, tch};
 
 use crate::lab::properties;
 
@@ -89,5 +91,47 @@ fn chunks_cover_every_element_once_beyond_two_to_the_31() {
     for share in shared {
         let elements: usize = planned[share].iter().map(|chunk| chunk.elements.len()).sum();
         assert!(elements.abs_diff(lengths.iter().sum::<usize>() / 7) <= 2 * CHUNK);
+    }
+}
+
+proptest! {
+    #![proptest_config(properties(64))]
+
+    /// The larger sizes are past the fused kernels, so both paths meet libtorch's operators here.
+    #[test]
+    fn fused_layers_give_the_loss_and_the_gradients_of_libtorchs_operators(
+        rows in prop_oneof![1..40usize, 500..600usize],
+        [inputs, width, classes] in [1..20usize, 1..100usize, 2..12usize],
+        is_weighted: bool,
+        seed: u64,
+    ) {
+        let (mut random, mut declarations) = (Random::new(seed), Vec::new());
+        let layers = [Linear::new(&mut declarations, "a", inputs, width), Linear::new(&mut declarations, "b", width, classes)];
+        let y = Tensor::from_vec((0..rows).map(|_| random.below(classes) as i64).collect(), &[rows]).unwrap();
+        let weight = (0..rows).map(|_| if is_weighted { random.uniform() as f32 } else { 1.0 }).collect();
+        let weight = Tensor::from_vec(weight, &[rows]).unwrap();
+        let batch = Batch::new([("y", y.clone())].into_iter().chain(is_weighted.then(|| ("weight", weight.clone()))).collect(), rows);
+        let leaf = |shape: &[usize]| {
+            let values = draw(&mut random, &[shape.iter().product()]).remove(0);
+            Tensor::from_vec(values, shape).unwrap().to_torch().unwrap().set_requires_grad(true)
+        };
+        let input_shape = [rows, inputs];
+        let leaves: Vec<_> = declarations.iter().map(|declared| &declared.shape[..]).chain([&input_shape[..]]).map(leaf).collect();
+
+        let hidden = layers[0].forward_activated(&leaves, &leaves[4], Activation::Relu).unwrap();
+        let head = Head::new(&Task::Classification { classes: vec![String::new(); classes] }).unwrap();
+        let fused = head.loss(&layers[1].forward(&leaves, &hidden).unwrap(), &batch, true).unwrap();
+        let logits = leaves[4].linear(&leaves[0], Some(&leaves[1])).relu().linear(&leaves[2], Some(&leaves[3]));
+        let y = y.to_torch().unwrap();
+        let plain = logits.cross_entropy_loss::<tch::Tensor>(&y, None, tch::Reduction::None, -100, 0.0).dot(&weight.to_torch().unwrap());
+
+        let correct = logits.argmax(-1, false).eq_tensor(&y).sum(None).double_value(&[]);
+        prop_assert_eq!(fused.metrics[0].values().to_f64().unwrap(), [correct]);
+        let [fused, plain] = [fused.sum.to_torch().unwrap(), plain].map(|loss| {
+            let mut results = tch::Tensor::run_backward(&[&loss * 0.3], &leaves, false, false);
+            results.push(loss);
+            results
+        });
+        prop_assert!(fused.iter().zip(&plain).all(|(fused, plain)| fused.allclose(plain, 1e-4, 1e-4, false)));
     }
 }

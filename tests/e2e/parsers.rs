@@ -113,7 +113,7 @@ proptest! {
     }
 
     #[test]
-    fn a_number_has_one_value_with_either_decimal_mark(text in "-?[1-9][0-9]{0,20}\\.[0-9]{4,22}(e-?[0-9])?|-?0?\\.[0-9]{4,9}") {
+    fn a_number_has_one_value_with_either_decimal_mark(text in "-?[1-9][0-9]{0,20}\\.[0-9]{4,22}(e-?[0-9])?|-?[0-9]{0,5}\\.[0-9]{4,11}") {
         let expected = text.parse::<f64>().unwrap() as f32;
         prop_assert_eq!(read("csv", format!("id,a\nx,{text}\n").as_bytes()).unwrap().row(0)[0], expected);
         prop_assert_eq!(read("csv", format!("id;a\nx;{}\n", text.replace('.', ",")).as_bytes()).unwrap().row(0)[0], expected);

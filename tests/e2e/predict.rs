@@ -87,8 +87,12 @@ fn text_that_a_spreadsheet_would_run_stays_text_in_csv_alone() {
 #[cfg_attr(not(has_peers), ignore = "run `cargo xtask test`")]
 fn pandas_reads_the_same_from_every_format_and_scikit_learn_agrees_on_the_metrics() {
     let pets = pets_lab();
-    // A rare class, and so few distinct inputs that many scores tie.
-    pets.fit("run", &format!("{PETS} data.features=['colour'] data.class_weight=balanced")).succeeds();
+    // A rare class, and so few distinct inputs that many scores tie, as long as each is rounded alike.
+    pets.fit(
+        "run",
+        &format!("{PETS} data.features=['colour'] data.eval_batch_size=1 data.class_weight=balanced"),
+    )
+    .succeeds();
     let digits = Lab::new();
     digits.fit("run", "").succeeds();
     for (lab, file, target) in [(pets, "pets.csv", "kind"), (digits, "digits.csv", "label")] {

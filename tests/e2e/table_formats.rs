@@ -102,7 +102,7 @@ fn a_file_past_a_limit_or_short_of_its_header_is_refused_at_once() {
             "t.safetensors",
         ),
         ("t.parquet", [b"PAR1\x15", &[0; 20][..], &u32::MAX.to_le_bytes(), b"PAR1"].concat(), "t.parquet"),
-        ("wide.csv", format!("label{}\n1\n", ",x".repeat(1 << 20)).into(), "the limit is 1048576"),
+        ("wide.csv", format!("label{}\n1\n", ",x".repeat(1 << 20)).into(), "1048576 columns"),
         ("classes.csv", format!("a,label\n{many_classes}").into(), "100000"),
         ("bomb.csv.gz", [gzip(b"a,label\n"), gzip(&[b'\n'; 1 << 24]).repeat(400)].concat(), "bomb.csv.gz"),
     ];

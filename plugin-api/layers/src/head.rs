@@ -1,8 +1,10 @@
 //! The loss, the metrics and the predictions that a task calls for.
 
-use sconce_plugin::{Batch, Device, Error, Loss, Metric, Result, Task, Tensor as Handle, Tensors};
-use sconce_torch::tch::{Kind, Reduction, Tensor};
+use sconce_plugin::{Batch, Error, Loss, Metric, Result, Task, Tensor as Handle, Tensors};
+use sconce_torch::tch::{self, Kind, Reduction, Tensor};
 use sconce_torch::{IntoHandle, ToTorch};
+
+use crate::small;
 
 /// Above this many classes, keeping every score in order to rank it costs more than it tells.
 const MOST_RANKED_CLASSES: usize = 100;
@@ -37,38 +39,29 @@ impl Head {
 
     /// The summed loss, with `acc`, `auc` and `ap`, or with `rmse` and `mae` in the target's own units.
     pub fn loss(&self, output: &Tensor, batch: &Batch, training: bool) -> Result<Loss> {
-        let labels = batch.get("y")?;
-        let (y, count) = (labels.to_torch()?, batch.len() as f64);
-        let weight = batch.tensors().find("weight").map(ToTorch::to_torch).transpose()?;
-        let reduction = if weight.is_some() { Reduction::None } else { Reduction::Sum };
-        let (loss, metrics) = match self.0 {
+        let (labels, weights, count) = (batch.get("y")?, batch.tensors().find("weight"), batch.len() as f64);
+        let (sum, metrics) = match self.0 {
             Form::Classes(classes) => {
-                let log_p = output.log_softmax(-1, Kind::Float);
-                let loss = log_p.g_nll_loss::<Tensor>(&y, None, reduction, -100);
-                let mut metrics = vec![Metric::mean("acc", correct(output, labels)?, count)];
-                if classes == 2 {
+                let (sum, correct) = cross_entropy(output, labels, weights)?;
+                let mut metrics = vec![Metric::mean("acc", correct, count)];
+                let scores = match classes {
                     // The difference of the logits ranks as the probability does, and never saturates.
-                    let output = output.detach();
-                    let scores = output.select(1, 1) - output.select(1, 0);
-                    metrics.push(Metric::ranking(scores.into_handle(), labels.clone()));
-                } else if !training && classes <= MOST_RANKED_CLASSES {
-                    metrics.push(Metric::ranking(log_p.into_handle(), labels.clone()));
-                }
-                (loss, metrics)
+                    2 => Some(tch::no_grad(|| output.select(1, 1) - output.select(1, 0))),
+                    ..=MOST_RANKED_CLASSES if !training => Some(output.log_softmax(-1, Kind::Float)),
+                    _ => None,
+                };
+                metrics.extend(scores.map(|scores| Metric::ranking(scores.into_handle(), labels.clone())));
+                (sum, metrics)
             }
             Form::Value { scale, .. } => {
-                let output = output.squeeze_dim(-1);
+                let (output, y) = (output.squeeze_dim(-1), labels.to_torch()?);
                 let error = (output.detach() - &y).to_kind(Kind::Double) * scale;
                 let metrics = vec![
                     Metric::root_mean("rmse", error.square().sum(None).into_handle(), count),
                     Metric::mean("mae", error.abs().sum(None).into_handle(), count),
                 ];
-                (output.mse_loss(&y, reduction), metrics)
+                (weighted_sum(weights, |reduction| output.mse_loss(&y, reduction))?, metrics)
             }
-        };
-        let sum = match weight {
-            Some(weight) => loss.dot(&weight),
-            None => loss,
         };
         Ok(Loss::new(sum.into_handle(), metrics))
     }
@@ -88,20 +81,19 @@ impl Head {
     }
 }
 
-/// The number of rows whose largest logit is the label's.
-fn correct(logits: &Tensor, labels: &Handle) -> Result<Handle> {
-    let handle = logits.shallow_clone().into_handle();
-    // Three operators cost a small step a tenth of its time, so logits that can be read are counted here.
-    if handle.device() == Device::CPU
-        && let (Ok(values), Ok(labels)) = (handle.read::<f32>(), labels.read::<i64>())
-        && !values.is_empty()
-    {
-        let first_largest =
-            |row: &[f32]| (1..row.len()).fold(0, |best, at| if row[at] > row[best] { at } else { best });
-        let rows = values.chunks_exact(values.len() / labels.len()).zip(labels.iter());
-        return Ok(Handle::scalar(
-            rows.filter(|(row, label)| first_largest(row) as i64 == **label).count() as f64
-        ));
+/// The summed loss, and the number of rows whose largest logit is the label's.
+fn cross_entropy(logits: &Tensor, labels: &Handle, weights: Option<&Handle>) -> Result<(Tensor, Handle)> {
+    if let Some((sum, correct)) = small::cross_entropy(logits, labels, weights)? {
+        return Ok((sum, Handle::scalar(correct)));
     }
-    Ok(logits.argmax(-1, false).eq_tensor(&labels.to_torch()?).sum(Kind::Int64).into_handle())
+    let (y, log_p) = (labels.to_torch()?, logits.log_softmax(-1, Kind::Float));
+    let sum = weighted_sum(weights, |reduction| log_p.g_nll_loss::<Tensor>(&y, None, reduction, -100))?;
+    Ok((sum, logits.argmax(-1, false).eq_tensor(&y).sum(Kind::Int64).into_handle()))
+}
+
+fn weighted_sum(weights: Option<&Handle>, loss: impl Fn(Reduction) -> Tensor) -> Result<Tensor> {
+    match weights {
+        Some(weights) => Ok(loss(Reduction::None).dot(&weights.to_torch()?)),
+        None => Ok(loss(Reduction::Sum)),
+    }
 }

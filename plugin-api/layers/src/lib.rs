@@ -6,6 +6,7 @@
 mod activation;
 mod head;
 mod linear;
+mod small;
 
 pub use activation::Activation;
 pub use head::Head;

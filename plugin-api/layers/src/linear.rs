@@ -1,8 +1,10 @@
 //! The affine layer.
 
-use sconce_plugin::{Declaration, Init};
+use sconce_plugin::{Declaration, Init, Result};
 use sconce_torch::Weights;
 use sconce_torch::tch::Tensor;
+
+use crate::{Activation, small};
 
 /// `torch.nn.Linear`.
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +24,18 @@ impl Linear {
     }
 
     /// `[.., inputs]` to `[.., outputs]`.
-    pub fn forward(&self, weights: &Weights, x: &Tensor) -> Tensor {
-        x.linear(&weights[self.weight], Some(&weights[self.bias]))
+    pub fn forward(&self, weights: &Weights, x: &Tensor) -> Result<Tensor> {
+        let (weight, bias) = (&weights[self.weight], &weights[self.bias]);
+        Ok(small::linear(x, weight, bias, false)?.unwrap_or_else(|| x.linear(weight, Some(bias))))
+    }
+
+    /// The layer and then `activation`, in one kernel where there is one.
+    pub fn forward_activated(&self, weights: &Weights, x: &Tensor, activation: Activation) -> Result<Tensor> {
+        if let Activation::Relu = activation
+            && let Some(fused) = small::linear(x, &weights[self.weight], &weights[self.bias], true)?
+        {
+            return Ok(fused);
+        }
+        Ok(activation.forward(&self.forward(weights, x)?))
     }
 }

@@ -75,7 +75,9 @@ pub fn kind_of(dtype: DType) -> Result<Kind> {
 pub fn torch_error(error: TchError) -> Error {
     match error {
         TchError::Torch(text) => {
-            Error::failure(text.split("\nException raised from").next().unwrap_or(&text))
+            let is_message =
+                |line: &&str| !line.starts_with("Exception raised from") && !line.starts_with("frame #");
+            Error::failure(text.lines().take_while(is_message).collect::<Vec<_>>().join("\n"))
         }
         other => Error::failure(other),
     }

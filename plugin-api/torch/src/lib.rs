@@ -5,11 +5,13 @@
 
 mod convert;
 pub mod cpu;
+mod function;
 mod network;
 mod shim;
 mod var_model;
 
 pub use convert::{ByName, IntoHandle, ToTorch, kind_of, torch_error};
+pub use function::record;
 pub use network::{Network, Torch, Weights};
 pub use tch;
 pub use var_model::{Step, VarModel};

@@ -81,11 +81,10 @@ impl Network for Mlp {
             Some(hidden) => hidden.shallow_clone(),
             None => flat_floats(batch.get("x")?.to_torch()?),
         };
-        let y = self.layers[block].forward(weights, &x);
         if block + 1 == self.layers.len() {
-            return Ok(vec![y, x]);
+            return Ok(vec![self.layers[block].forward(weights, &x)?, x]);
         }
-        let y = self.options.activation.forward(&y);
+        let y = self.layers[block].forward_activated(weights, &x, self.options.activation)?;
         Ok(vec![if training && self.options.dropout > 0.0 {
             y.dropout(self.options.dropout, true)
         } else {

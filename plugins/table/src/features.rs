@@ -32,6 +32,7 @@ pub struct Scaler {
 }
 
 impl Scaler {
+    #[inline]
     fn apply(&self, value: f32) -> f32 {
         let value = if value.is_nan() { self.fill } else { f64::from(value) };
         ((value - self.shift) / self.scale) as f32
@@ -177,6 +178,11 @@ pub struct Encoder {
 }
 
 enum Part {
+    /// Neighbouring columns of numbers with no flag, which is the usual table, and vectorises.
+    Run {
+        first_slot: usize,
+        scalers: Vec<Scaler>,
+    },
     Number {
         slot: usize,
         scaler: Scaler,
@@ -247,7 +253,21 @@ impl Encoder {
                 ))),
             }
         };
-        let parts = features.iter().map(part).collect::<Result<_>>()?;
+        let mut parts = Vec::new();
+        for part in features.iter().map(part) {
+            match (part?, parts.last_mut()) {
+                (
+                    Part::Number { slot, scaler, flag_missing: false },
+                    Some(Part::Run { first_slot, scalers }),
+                ) if slot == *first_slot + scalers.len() => {
+                    scalers.push(scaler);
+                }
+                (Part::Number { slot, scaler, flag_missing: false }, _) => {
+                    parts.push(Part::Run { first_slot: slot, scalers: vec![scaler] });
+                }
+                (other, _) => parts.push(other),
+            }
+        }
         Ok(Self { parts, width: features.iter().map(Feature::width).sum() })
     }
 
@@ -258,6 +278,11 @@ impl Encoder {
             let (cells, mut at) = (table.row(row), 0);
             for part in &self.parts {
                 match part {
+                    Part::Run { first_slot, scalers } => {
+                        let pairs = inputs[at..].iter_mut().zip(&cells[*first_slot..]);
+                        pairs.zip(scalers).for_each(|((input, cell), scaler)| *input = scaler.apply(*cell));
+                        at += scalers.len();
+                    }
                     Part::Number { slot, scaler, flag_missing } => {
                         inputs[at] = scaler.apply(cells[*slot]);
                         if *flag_missing {

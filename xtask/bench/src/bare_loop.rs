@@ -1,4 +1,4 @@
-//! The digits' step as one would write it by hand on tch, with `fused-adam`'s own kernel and no plugin.
+//! The digits' step as one would write it by hand on tch, with the same kernels and no plugin.
 
 #[path = "../../../plugins/fused-adam/src/options.rs"]
 #[allow(dead_code)]
@@ -9,11 +9,12 @@ mod rule;
 use std::path::Path;
 use std::time::Instant;
 
-use sconce::{Result, json};
+use sconce::{Result, Task, Tensors, json};
+use sconce_layers::{Activation, Head, Linear};
 use sconce_multi_tensor::{Engine, Job, Simd};
-use sconce_torch::IntoHandle;
-use sconce_torch::tch::nn::{self, Module};
+use sconce_plugin::{Batch, Declaration};
 use sconce_torch::tch::{self, Device, Kind, Tensor};
+use sconce_torch::{IntoHandle, ToTorch};
 
 const TRAINING_ROWS: i64 = 1257;
 
@@ -26,10 +27,15 @@ pub fn step_ms(digits: &Path, epochs: usize) -> Result<f64> {
     let (x, y) = (table.narrow(1, 0, 64), table.select(1, 64).to_kind(Kind::Int64));
     let x = (&x - x.mean_dim(0, true, None)) / x.std_dim(0, false, true).clamp_min(1e-3);
 
-    let store = nn::VarStore::new(Device::Cpu);
-    let first = nn::linear(store.root() / "0", 64, 128, Default::default());
-    let second = nn::linear(store.root() / "1", 128, 10, Default::default());
-    let mut variables = store.trainable_variables();
+    let mut declarations = Vec::new();
+    let (first, second) =
+        (Linear::new(&mut declarations, "0", 64, 128), Linear::new(&mut declarations, "1", 128, 10));
+    let head = Head::new(&Task::Classification { classes: vec![String::new(); 10] })?;
+    let allocate = |declared: &Declaration| {
+        let shape: Vec<_> = declared.shape.iter().map(|&side| side as i64).collect();
+        (Tensor::randn(shape, (Kind::Float, Device::Cpu)) * 0.05).set_requires_grad(true)
+    };
+    let mut variables: Vec<_> = declarations.iter().map(allocate).collect();
     let with_moments = |variable: &Tensor| {
         [variable.detach(), variable.zeros_like(), variable.zeros_like()].map(IntoHandle::into_handle)
     };
@@ -40,8 +46,11 @@ pub fn step_ms(digits: &Path, epochs: usize) -> Result<f64> {
     let (start, mut steps, mut losses) = (Instant::now(), 0, 0.0);
     for _ in 0..epochs {
         for rows in Tensor::randperm(TRAINING_ROWS, (Kind::Int64, Device::Cpu)).split(32, 0) {
-            let logits = second.forward(&first.forward(&x.index_select(0, &rows)).relu());
-            let loss = logits.cross_entropy_for_logits(&y.index_select(0, &rows));
+            let hidden = first.forward_activated(&variables, &x.index_select(0, &rows), Activation::Relu)?;
+            let batch =
+                Batch::new(Tensors::new().with("y", y.index_select(0, &rows).into_handle()), rows.numel());
+            let loss = head.loss(&second.forward(&variables, &hidden)?, &batch, true)?.sum.to_torch()?
+                / batch.weight();
             variables.iter_mut().for_each(Tensor::zero_grad);
             loss.backward();
             losses += loss.double_value(&[]);

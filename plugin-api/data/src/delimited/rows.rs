@@ -12,6 +12,9 @@ pub struct Rows<R> {
     text: Vec<u8>,
     ends: Vec<usize>,
     cells: usize,
+    /// The bytes of `text` between one cell and the next.
+    gap: usize,
+    delimiter: u8,
     /// The line on which the current row starts, from 1.
     pub line: u64,
 }
@@ -19,7 +22,16 @@ pub struct Rows<R> {
 impl<R: BufRead> Rows<R> {
     pub fn new(input: R, delimiter: u8) -> Self {
         let parser = ReaderBuilder::new().delimiter(delimiter).terminator(Terminator::Any(b'\n')).build();
-        Self { input, parser, text: vec![0; 1 << 12], ends: vec![0; 1 << 6], cells: 0, line: 1 }
+        Self {
+            input,
+            parser,
+            text: vec![0; 1 << 12],
+            ends: vec![0; 1 << 6],
+            cells: 0,
+            gap: 0,
+            delimiter,
+            line: 1,
+        }
     }
 
     /// Moves to the next row that has a cell which is not blank.
@@ -39,7 +51,7 @@ impl<R: BufRead> Rows<R> {
     /// The current row's cells, without the spaces around them.
     pub fn cells(&self) -> impl Iterator<Item = &[u8]> {
         self.ends[..self.cells].iter().scan(0, |start, &end| {
-            let cell = &self.text[std::mem::replace(start, end)..end];
+            let cell = &self.text[std::mem::replace(start, end + self.gap)..end];
             let trimmed = cell.trim_ascii();
             // After a space the parser takes a quote for text, as in `1, "two"`.
             Some(match trimmed {
@@ -49,13 +61,37 @@ impl<R: BufRead> Rows<R> {
         })
     }
 
+    /// Takes a whole line that has no quote without the parser, which is several times as fast.
+    fn read_plain_row(&mut self) -> io::Result<bool> {
+        let input = self.input.fill_buf()?;
+        let end =
+            memchr::memchr2(b'\n', b'"', input).filter(|&end| input[end] == b'\n' && end < limits::COLUMNS);
+        let Some(end) = end else { return Ok(false) };
+        self.text.resize(self.text.len().max(end), 0);
+        self.ends.resize(self.ends.len().max(end + 1), 0);
+        self.text[..end].copy_from_slice(&input[..end]);
+        let (ends, mut cells) = (&mut self.ends[..=end], 0);
+        for (at, &byte) in input[..end].iter().enumerate() {
+            ends[cells] = at;
+            cells += usize::from(byte == self.delimiter);
+        }
+        ends[cells] = end;
+        (self.cells, self.gap) = (cells + 1, 1);
+        self.input.consume(end + 1);
+        self.parser.set_line(self.line + 1);
+        Ok(true)
+    }
+
     fn read_row(&mut self) -> io::Result<bool> {
         // The parser would pass over empty lines itself, and the row would seem to start on the first.
         while self.input.fill_buf()?.first() == Some(&b'\n') {
             self.input.consume(1);
             self.parser.set_line(self.parser.line() + 1);
         }
-        (self.line, self.cells) = (self.parser.line(), 0);
+        (self.line, self.cells, self.gap) = (self.parser.line(), 0, 0);
+        if self.read_plain_row()? {
+            return Ok(true);
+        }
         let mut len = 0;
         loop {
             let input = self.input.fill_buf()?;

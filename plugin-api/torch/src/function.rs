@@ -1,0 +1,95 @@
+//! Puts kernels that are written in Rust under autograd, through `shim/function.cpp`.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_char, c_void};
+use std::panic::{self, AssertUnwindSafe};
+use std::ptr;
+
+use sconce_plugin::Result;
+use tch::Tensor;
+
+use crate::shim::check;
+
+type Backward =
+    unsafe extern "C" fn(*mut c_void, *const c_void, *const bool, *mut *mut c_void) -> *const c_char;
+
+unsafe extern "C" {
+    fn sconce_record(
+        inputs: *const *const c_void,
+        count: usize,
+        output: *const c_void,
+        closure: *mut c_void,
+        backward: Backward,
+        release: unsafe extern "C" fn(*mut c_void),
+    ) -> *mut c_char;
+}
+
+struct Closure<F> {
+    backward: F,
+    /// The text of its error, for the shim to read.
+    fault: CString,
+}
+
+/// Tells autograd that `output`, which has no history yet, was computed from `inputs`.
+///
+/// `backward` gets the gradient of the output and which inputs need one, and gives theirs. It must not hold
+/// `output` itself, which would then never be freed, but may hold its `detach()`.
+pub fn record<const N: usize, F>(inputs: [&Tensor; N], output: Tensor, backward: F) -> Result<Tensor>
+where
+    F: FnMut(&Tensor, [bool; N]) -> Result<[Option<Tensor>; N]> + Send + 'static,
+{
+    unsafe extern "C" fn call<const N: usize, F>(
+        closure: *mut c_void,
+        gradient: *const c_void,
+        needed: *const bool,
+        out: *mut *mut c_void,
+    ) -> *const c_char
+    where
+        F: FnMut(&Tensor, [bool; N]) -> Result<[Option<Tensor>; N]>,
+    {
+        // SAFETY: the shim passes, under its lock, the box made below, a live tensor and two arrays of `N`.
+        let (closure, gradient, needed, out) = unsafe {
+            let gradient = Tensor::clone_from_ptr(gradient.cast_mut().cast());
+            (
+                &mut *closure.cast::<Closure<F>>(),
+                gradient,
+                *needed.cast::<[bool; N]>(),
+                &mut *out.cast::<[*mut c_void; N]>(),
+            )
+        };
+        let fault = match panic::catch_unwind(AssertUnwindSafe(|| (closure.backward)(&gradient, needed))) {
+            Ok(Ok(gradients)) => {
+                let give_up = |tensor: Tensor| std::mem::ManuallyDrop::new(tensor).as_mut_ptr().cast();
+                *out = gradients.map(|gradient| gradient.map_or(ptr::null_mut(), give_up));
+                return ptr::null();
+            }
+            Ok(Err(error)) => error.to_string(),
+            Err(panic) => {
+                panic.downcast::<String>().map_or("a backward pass panicked".to_owned(), |text| *text)
+            }
+        };
+        closure.fault = CString::new(fault).unwrap_or_default();
+        closure.fault.as_ptr()
+    }
+
+    unsafe extern "C" fn release<F>(closure: *mut c_void) {
+        // SAFETY: this is the box made below, and the shim releases it once.
+        drop(unsafe { Box::from_raw(closure.cast::<Closure<F>>()) });
+    }
+
+    let inputs = inputs.map(|input| input.as_ptr().cast::<c_void>());
+    let closure = Box::into_raw(Box::new(Closure { backward, fault: CString::default() }));
+    // SAFETY: the tensors are live, neither callback unwinds, and the closure may go to any thread.
+    unsafe {
+        check(sconce_record(
+            inputs.as_ptr(),
+            N,
+            output.as_ptr().cast(),
+            closure.cast(),
+            call::<N, F>,
+            release::<F>,
+        ))?
+    };
+    Ok(output)
+}
