@@ -8,7 +8,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 run = sys.argv[1]
 events = EventAccumulator(f"{run}/tensorboard").Reload()
-scalars = {tag: [[event.step, event.value] for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+scalars = {
+    tag: [[event.step, event.value] for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+}
 shapes = {
     name: list(array.shape)
     for file in ["model", "state"]

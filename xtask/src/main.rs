@@ -16,7 +16,8 @@ cargo xtask setup          fetch libtorch, so that plain cargo commands and rust
 cargo xtask build          leave target/release/sconce working with every standard plugin
 cargo xtask run ARGS..     build, then run `sconce ARGS..`
 cargo xtask test [ARGS..]  run every test; ARGS go to the test harness
-cargo xtask bench [NAME]   measure Sconce beside its peers";
+cargo xtask bench [NAME]   measure Sconce beside its peers
+cargo xtask peers          install those peers, and print the folder to put on PYTHONPATH";
 
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
@@ -28,6 +29,7 @@ fn main() -> ExitCode {
         Some("run") => build().and_then(|command| Err(Command::new(command).args(rest).exec().into())),
         Some("test") => test(&rest),
         Some("bench") => bench(&rest),
+        Some("peers") => peers::install().map(|folder| println!("{}", folder.display())),
         Some("help" | "--help" | "-h") => {
             println!("{HELP}");
             Ok(())

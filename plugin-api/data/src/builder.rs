@@ -150,7 +150,23 @@ impl Builder<'_> {
         Ok(())
     }
 
-    #[inline]
+    /// Fills a row of a text file. Short numbers, which are most cells, take the shortest way.
+    pub fn put_texts<'t>(&mut self, row: usize, cells: impl Iterator<Item = &'t [u8]>) -> Result<()> {
+        let (first, format) = (row * self.table.width, self.table.format);
+        let has_own_markers = self.dialect.na_values.is_some();
+        for (column, text) in (0..self.tallies.len()).zip(cells) {
+            let tally = &mut self.tallies[column];
+            match format.parse_short(text) {
+                Some(number) if matches!(tally.role, Role::Infer | Role::Number) && !has_own_markers => {
+                    tally.numbers += 1;
+                    self.table.cells[first + tally.slot] = number as f32;
+                }
+                _ => self.put(row, column, Cell::Text(text))?,
+            }
+        }
+        Ok(())
+    }
+
     pub fn put(&mut self, row: usize, column: usize, cell: Cell<'_>) -> Result<()> {
         let number = match (self.tallies[column].role, cell) {
             (Role::Skip, _) => return Ok(()),

@@ -40,9 +40,7 @@ impl NumberFormat {
     /// The finite number that `cell` spells.
     #[inline]
     pub fn parse(self, cell: &[u8]) -> Option<f64> {
-        if let Self::Known { decimal, .. } = self
-            && let Some(value) = parse_short(cell, decimal)
-        {
+        if let Some(value) = self.parse_short(cell) {
             return Some(value);
         }
         if let Self::Known { decimal: b'.', .. } = self
@@ -51,6 +49,31 @@ impl NumberFormat {
             return value.is_finite().then_some(value);
         }
         self.parse_decorated(cell)
+    }
+
+    /// Up to 15 digits, with an optional minus and decimal mark: most cells of most files.
+    ///
+    /// The digits and the power of ten are both exact in a double, so their quotient is correctly rounded.
+    #[inline(always)]
+    pub fn parse_short(self, cell: &[u8]) -> Option<f64> {
+        const POWERS: [f64; 16] =
+            [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15];
+        let Self::Known { decimal, .. } = self else { return None };
+        // Signs come at random, and a branch on them would be mispredicted half of the time.
+        let is_negative = *cell.first()? == b'-';
+        let text = &cell[usize::from(is_negative)..];
+        if text.len() >= POWERS.len() || !text.last()?.is_ascii_digit() {
+            return None;
+        }
+        let (mut digits, mut places) = (0i64, 0);
+        for (at, &byte) in text.iter().enumerate() {
+            match byte {
+                b'0'..=b'9' => digits = digits * 10 + i64::from(byte - b'0'),
+                _ if byte == decimal && places == 0 => places = text.len() - 1 - at,
+                _ => return None,
+            }
+        }
+        Some(f64::from_bits((digits as f64 / POWERS[places]).to_bits() | u64::from(is_negative) << 63))
     }
 
     fn parse_decorated(self, cell: &[u8]) -> Option<f64> {
@@ -89,30 +112,6 @@ impl NumberFormat {
         }
         fast_float2::parse::<f64, _>(plain).ok().filter(|value| value.is_finite()).map(|value| sign * value)
     }
-}
-
-/// Up to 15 digits, with an optional minus and decimal mark: most cells of most files.
-///
-/// The digits and the power of ten are both exact in a double, so their quotient is correctly rounded.
-#[inline]
-fn parse_short(cell: &[u8], decimal: u8) -> Option<f64> {
-    const POWERS: [f64; 16] =
-        [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15];
-    // Signs come at random, and a branch on them would be mispredicted half of the time.
-    let is_negative = *cell.first()? == b'-';
-    let text = &cell[usize::from(is_negative)..];
-    if text.len() >= POWERS.len() || !text.last()?.is_ascii_digit() {
-        return None;
-    }
-    let (mut digits, mut places) = (0i64, 0);
-    for (at, &byte) in text.iter().enumerate() {
-        match byte {
-            b'0'..=b'9' => digits = digits * 10 + i64::from(byte - b'0'),
-            _ if byte == decimal && places == 0 => places = text.len() - 1 - at,
-            _ => return None,
-        }
-    }
-    Some(f64::from_bits((digits as f64 / POWERS[places]).to_bits() | u64::from(is_negative) << 63))
 }
 
 /// Whether `text` is a quantity or a date that could not be read: `$12`, `5 %`, `1,234`, `2024-01-31`.

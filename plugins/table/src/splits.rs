@@ -1,7 +1,5 @@
 //! Deals the labelled rows of the main file into training, validation and test.
 
-use std::collections::HashMap;
-
 use sconce_data::{Table, Values};
 use sconce_plugin::options::require;
 use sconce_plugin::random::{Random, derive};
@@ -88,13 +86,13 @@ fn by_chance(
     Random::new(derive(seed, "split", &[])).shuffle(&mut rows);
     if let Some(classes) = classes {
         // Each class is spread evenly along the order, so that any cut takes its share of each.
-        let mut counts: HashMap<u64, (usize, usize)> = HashMap::new();
-        rows.iter().for_each(|&row| counts.entry(classes[row].to_bits()).or_default().1 += 1);
+        let mut counts = vec![(0u32, 0u32); classes.iter().copied().fold(0.0, f64::max) as usize + 1];
+        rows.iter().for_each(|&row| counts[classes[row] as usize].1 += 1);
         rows.sort_by_cached_key(|&row| {
-            let (placed, count) = counts.entry(classes[row].to_bits()).or_default();
+            let (placed, count) = &mut counts[classes[row] as usize];
             *placed += 1;
             // The bits of positive doubles sort as the numbers do.
-            ((*placed as f64 - 0.5) / *count as f64).to_bits()
+            ((f64::from(*placed) - 0.5) / f64::from(*count)).to_bits()
         });
     }
     let total = rows.len();

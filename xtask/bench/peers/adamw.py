@@ -1,4 +1,4 @@
-"""Times PyTorch's fused AdamW. Arguments: the tensors, their size, the steps, and the norm to clip to or 0."""
+"""Times PyTorch's fused AdamW. Arguments: tensors, their size, steps, and the norm to clip to or 0."""
 
 import json
 import sys

@@ -12,7 +12,7 @@ use rows::Rows;
 use sconce_plugin::options::require;
 use sconce_plugin::{Error, Result};
 
-use crate::builder::{Builder, Cell};
+use crate::builder::Builder;
 use crate::numbers::NumberFormat;
 
 const SAMPLE_BYTES: u64 = 1 << 18;
@@ -44,9 +44,7 @@ pub fn read(path: &Path, builder: &mut Builder<'_>) -> Result<()> {
             .with_help("look for a stray delimiter or quote, a note below the table, or a file cut short"));
         }
         let row = builder.add_line(rows.line)?;
-        for (column, cell) in rows.cells().take(width).enumerate() {
-            builder.put(row, column, Cell::Text(cell))?;
-        }
+        builder.put_texts(row, rows.cells())?;
     }
     Ok(())
 }

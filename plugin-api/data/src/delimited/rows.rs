@@ -71,9 +71,12 @@ impl<R: BufRead> Rows<R> {
         self.ends.resize(self.ends.len().max(end + 1), 0);
         self.text[..end].copy_from_slice(&input[..end]);
         let (ends, mut cells) = (&mut self.ends[..=end], 0);
-        for (at, &byte) in input[..end].iter().enumerate() {
-            ends[cells] = at;
-            cells += usize::from(byte == self.delimiter);
+        for (index, block) in input[..end].chunks(64).enumerate() {
+            let mut found = positions(block, self.delimiter);
+            while found != 0 {
+                ends[cells] = 64 * index + found.trailing_zeros() as usize;
+                (cells, found) = (cells + 1, found & (found - 1));
+            }
         }
         ends[cells] = end;
         (self.cells, self.gap) = (cells + 1, 1);
@@ -122,4 +125,16 @@ impl<R: BufRead> Rows<R> {
             }
         }
     }
+}
+
+/// One bit for each of up to 64 bytes, set where it is `wanted`. The comparisons vectorise.
+#[inline]
+fn positions(block: &[u8], wanted: u8) -> u64 {
+    /// Moves the lowest bit of each of eight bytes into the top byte.
+    const GATHER: u64 = 0x0102_0408_1020_4080;
+    let mut matches = [0; 64];
+    matches.iter_mut().zip(block).for_each(|(flag, byte)| *flag = u8::from(*byte == wanted));
+    let bytes =
+        matches.as_chunks().0.iter().map(|eight| u64::from_le_bytes(*eight).wrapping_mul(GATHER) >> 56);
+    bytes.rev().fold(0, |bits, byte| bits << 8 | byte)
 }

@@ -75,7 +75,7 @@ impl<R: Read> Read for LineFeeds<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             let len = self.inner.read(buffer)?;
-            if len == 0 || !(self.after_return || buffer[..len].contains(&b'\r')) {
+            if len == 0 || !(self.after_return || memchr::memchr(b'\r', &buffer[..len]).is_some()) {
                 return Ok(len);
             }
             let mut kept = 0;
