@@ -13,6 +13,7 @@ mod library;
 mod logs;
 mod metrics;
 mod predict;
+mod ranks;
 mod registry;
 mod run_folder;
 mod runtime;
@@ -22,7 +23,7 @@ mod terminal;
 mod training;
 
 pub use config::Config;
-pub use library::{Data, Loader, Loaders, Predictor, PredictorBuilder, Trainer};
+pub use library::{Data, Loader, Loaders, Predictor, PredictorBuilder, Program, Trainer};
 pub use metrics::Metrics;
 /// The traits and types that components are made of.
 pub use sconce_plugin as plugin;
@@ -35,5 +36,5 @@ pub use training::summary::{Status, Summary};
 ///
 /// A program with a `tracing` subscriber of its own gets the events of the host and of every plugin there.
 pub fn install_logger() -> Result<()> {
-    logs::install(0, logs::Format::Text)
+    logs::install(logs::Settings::default())
 }

@@ -2,14 +2,17 @@
 
 use std::fmt::{Debug, Write};
 use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use sconce_plugin::internal::{abi, level_code};
 use sconce_plugin::{Error, Result};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::{DefaultGuard, NoSubscriber};
-use tracing::{Event, Subscriber};
+use tracing::{Event, Level, Subscriber};
 use tracing_log::{NormalizeEvent, log};
 use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
@@ -17,15 +20,50 @@ use tracing_subscriber::layer::{Context, SubscriberExt};
 
 use crate::terminal;
 
-#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, clap::ValueEnum)]
 pub enum Format {
     #[default]
     Text,
     Json,
 }
 
-/// Installs the process's logger. `RUST_LOG` refines what `verbosity`, the count of `-v`, lets through.
-pub fn install(verbosity: u8, format: Format) -> Result<()> {
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+pub struct Settings {
+    /// The count of `-v`.
+    pub verbosity: u8,
+    pub format: Format,
+}
+
+static INSTALLED: OnceLock<Settings> = OnceLock::new();
+static RANK: AtomicUsize = AtomicUsize::new(0);
+
+/// The rank of a spawned process until it has joined its job.
+pub const NO_RANK_YET: usize = usize::MAX;
+
+pub fn set_rank(rank: usize) {
+    RANK.store(rank, Ordering::Relaxed);
+}
+
+pub fn has_rank() -> bool {
+    RANK.load(Ordering::Relaxed) != NO_RANK_YET
+}
+
+pub fn installed() -> Option<Settings> {
+    INSTALLED.get().copied()
+}
+
+/// Says something that is no log event, such as progress, in a form that keeps JSON logs whole.
+pub fn tell(level: &str, message: impl std::fmt::Display) {
+    match installed().unwrap_or_default().format {
+        Format::Text if level == "ERROR" => terminal::say(format_args!("error: {message}")),
+        Format::Text => terminal::say(message),
+        Format::Json => write(Format::Json, level, "sconce", ("", 0), &message.to_string()),
+    }
+}
+
+/// Installs the process's logger. `RUST_LOG` refines what the verbosity lets through.
+pub fn install(settings @ Settings { verbosity, format }: Settings) -> Result<()> {
+    INSTALLED.get_or_init(|| settings);
     let level = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG].get(usize::from(verbosity));
     let variable = std::env::var("RUST_LOG").unwrap_or_default();
     let mut filter = match variable.trim() {
@@ -51,6 +89,13 @@ struct Lines(Format);
 
 impl<S: Subscriber> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        // Every rank meets the same things to warn of, so only the first speaks, unless more was asked for.
+        if RANK.load(Ordering::Relaxed) > 0
+            && *event.metadata().level() != Level::ERROR
+            && LevelFilter::current() <= LevelFilter::WARN
+        {
+            return;
+        }
         let mut message = String::new();
         event.record(&mut |field: &Field, value: &dyn Debug| match field.name() {
             "message" => message.insert_str(0, &format!("{value:?}")),
@@ -59,21 +104,28 @@ impl<S: Subscriber> Layer<S> for Lines {
         });
         let forwarded = event.normalized_metadata();
         let metadata = forwarded.as_ref().unwrap_or(event.metadata());
-        let (file, line) = (metadata.file().unwrap_or_default(), metadata.line().unwrap_or_default());
-        let (time, pid, rank) = (format!("{:.3}", jiff::Timestamp::now()), std::process::id(), 0);
-        let (level, target) = (metadata.level().as_str(), metadata.target());
-        terminal::say(match self.0 {
-            Format::Text => {
-                let file = Path::new(file).file_name().unwrap_or_default().display();
-                format!("{time} - PID:{pid} - rank:{rank} - {file}:{line} - {level} - {message}")
-            }
-            Format::Json => json!({
-                "time": time, "pid": pid, "rank": rank, "file": file, "line": line,
-                "level": level, "target": target, "message": message,
-            })
-            .to_string(),
-        });
+        let place = (metadata.file().unwrap_or_default(), metadata.line().unwrap_or_default());
+        write(self.0, metadata.level().as_str(), metadata.target(), place, &message);
     }
+}
+
+fn write(format: Format, level: &str, target: &str, (file, line): (&str, u32), message: &str) {
+    let (time, pid) = (format!("{:.3}", jiff::Timestamp::now()), std::process::id());
+    let rank = has_rank().then(|| RANK.load(Ordering::Relaxed));
+    terminal::say(match format {
+        Format::Text => {
+            let (file, rank) = (
+                Path::new(file).file_name().unwrap_or_default().display(),
+                rank.map_or("?".to_owned(), |rank| rank.to_string()),
+            );
+            format!("{time} - PID:{pid} - rank:{rank} - {file}:{line} - {level} - {message}")
+        }
+        Format::Json => json!({
+            "time": time, "pid": pid, "rank": rank, "file": file, "line": line,
+            "level": level, "target": target, "message": message,
+        })
+        .to_string(),
+    });
 }
 
 /// Passes a plugin's events on to whatever listens in this process.

@@ -8,18 +8,20 @@ use std::time::{Duration, Instant};
 use sconce_plugin::{Error, Result};
 
 use crate::config::resolve::Resolved;
-use crate::{Config, files};
+use crate::{Config, Summary, files};
 
 pub const CONFIG: &str = "config.toml";
-pub const SUMMARY: &str = "summary.json";
+const SUMMARY: &str = "summary.json";
 pub const CHECKPOINTS: &str = "checkpoints";
+/// Holds a run that is being overwritten, until the new one has a checkpoint or has ended.
+pub const REPLACED: &str = ".replaced";
 const LOCK: &str = ".lock";
 
 /// All that `--overwrite` removes. The config goes last, since it is the proof that the rest is a run's.
 const CONTENT: [&str; 5] = [SUMMARY, CHECKPOINTS, "metrics.csv", "tensorboard", CONFIG];
 
 /// The first line of a run's config, which tells it from a user's own file of that name.
-const MARK: &str =
+pub const MARK: &str =
     "# Written by Sconce, with every value resolved. `sconce fit` on this file repeats the run.";
 
 /// A killed process may take a moment to die, and its successor may already be here.
@@ -83,14 +85,54 @@ impl RunFolder {
 
     /// Makes way for the run, once all that could refuse it has been checked.
     pub fn begin(&mut self, config: &Config) -> Result<()> {
-        let stale = if self.existing == Existing::Overwrite { &CONTENT[..] } else { &[SUMMARY] };
-        stale.iter().try_for_each(|name| files::remove(&self.path.join(name)))?;
+        let replaced = self.path.join(REPLACED);
+        files::remove(&replaced)?;
+        if self.existing == Existing::Overwrite && self.path.join(CONFIG).exists() {
+            fs::create_dir(&replaced).map_err(|cause| Error::writing(&replaced, cause))?;
+            move_content(&self.path, &replaced)?;
+        }
+        files::remove(&self.path.join(SUMMARY))?;
         self.is_blank = false;
         // With its `output`, the file could not repeat the run: that folder is taken.
         let mut config = config.clone();
         config.put("output", serde_json::Value::Null)?;
         files::replace(&self.path.join(CONFIG), &format!("{MARK}\n{}", config.to_toml()?))
     }
+
+    /// Brings back the run that was being overwritten, if the new one has not yet taken its place.
+    pub fn take_back(&self) -> Result<bool> {
+        let replaced = self.path.join(REPLACED);
+        if !replaced.exists() {
+            return Ok(false);
+        }
+        CONTENT.iter().try_for_each(|name| files::remove(&self.path.join(name)))?;
+        move_content(&replaced, &self.path)?;
+        files::remove(&replaced).map(|()| true)
+    }
+
+    pub fn end(&self, summary: &Summary) -> Result<()> {
+        files::remove(&self.path.join(REPLACED))?;
+        files::replace(&self.path.join(SUMMARY), &(serde_json::to_string_pretty(summary)? + "\n"))
+    }
+}
+
+fn move_content(from: &Path, to: &Path) -> Result<()> {
+    let mut present = CONTENT.iter().filter(|name| from.join(name).symlink_metadata().is_ok());
+    present.try_for_each(|name| {
+        fs::rename(from.join(name), to.join(name)).map_err(|cause| Error::writing(&to.join(name), cause))
+    })
+}
+
+/// Refuses to write over a part of a run or of a checkpoint.
+pub fn refuse_own_file(path: &Path) -> Result<()> {
+    let is_of_run = CONTENT.iter().any(|name| path.ends_with(name)) && path.with_file_name(LOCK).exists();
+    let is_of_checkpoint =
+        ["manifest.json", "state.safetensors"].iter().all(|name| path.with_file_name(name).exists());
+    if is_of_run || is_of_checkpoint {
+        return Err(Error::input(format!("{} would overwrite a part of a run", path.display()))
+            .with_help("choose another place"));
+    }
+    Ok(())
 }
 
 impl Drop for RunFolder {

@@ -16,6 +16,11 @@ fn main() {
         .flag("-fopenmp")
         .flag("-isystem")
         .flag(libtorch.join("include"))
-        .files(["shim/function.cpp", "shim/tensor.cpp"])
+        .flag("-isystem")
+        .flag(libtorch.join("include/torch/csrc/api/include"))
+        .define("USE_DISTRIBUTED", None)
+        .define("USE_C10D_GLOO", None)
+        .include("shim")
+        .files(["shim/c10d.cpp", "shim/function.cpp", "shim/tensor.cpp"])
         .compile("sconce_shim");
 }

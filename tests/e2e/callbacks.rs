@@ -36,6 +36,9 @@ fn early_stopping_has_lightnings_options() {
     assert_eq!(reached, accuracies.iter().position(|(_, accuracy)| *accuracy > 0.95).unwrap() + 1);
     // The default mode is `min`, and accuracy rises.
     assert_eq!(epochs("monitor='train_acc'"), 4);
+    lab.run("check digits.toml callbacks.0={name='checkpoint',monitor='val_auc'}")
+        .succeeds()
+        .says(&["the lowest `val_auc`"]);
 }
 
 #[test]

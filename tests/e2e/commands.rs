@@ -50,6 +50,12 @@ fn an_error_is_one_json_document_too() {
     let report = Lab::new().run("check gone.toml --json").fails(2, &["gone.toml"]).json();
     assert_eq!(report["status"], "failed");
     assert!(report["error"]["message"].as_str().unwrap().contains("gone.toml"));
+    assert!(
+        Lab::new().run("fit --json").exits(2).json()["error"]["message"]
+            .as_str()
+            .unwrap()
+            .contains("<CONFIG>")
+    );
 }
 
 #[test]

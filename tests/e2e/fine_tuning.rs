@@ -58,3 +58,13 @@ fn a_frozen_parameter_stays_as_it_is_and_has_no_optimizer_state() {
         .fails(2, &["`layer.0.*` matches no parameter", "`layers.0.weight`"]);
     lab.fit("other", "trainer.freeze=['*']").fails(2, &["no parameter left to train"]);
 }
+
+#[test]
+fn weights_that_were_trained_on_inputs_in_another_order_are_warned_of() {
+    let lab = Lab::new();
+    lab.fit("base", "").succeeds();
+    lab.write("digits.csv", lab.read("digits.csv").replacen("row0_col1,row0_col2", "row0_col2,row0_col1", 1));
+    lab.fit("tuned", "trainer.init_from=base")
+        .succeeds()
+        .says(&["`row0_col1` as input 1, which is now `row0_col2`"]);
+}

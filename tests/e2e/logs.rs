@@ -31,6 +31,15 @@ fn a_plugins_log_line_has_time_process_rank_place_and_level() {
         [json!(process), json!(0), json!("tests/fixtures/lib.rs"), json!("WARN"), json!(fields[5])];
     assert_eq!(["pid", "rank", "file", "level", "message"].map(|key| line[key].clone()), expected);
     assert!(line["time"].is_string() && line["line"].is_u64());
+    let failed = lab
+        .fit("other", "--log-format json optimizer.name=sgd optimizer.fail_at=50")
+        .exits(1)
+        .says(&["epoch 1/2", "as ordered"]);
+    assert!(
+        failed.stderr.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()),
+        "{}",
+        failed.stderr
+    );
 }
 
 #[test]

@@ -37,6 +37,9 @@ fn a_prediction_that_fails_leaves_every_file_as_it_was() {
     lab.run("predict run --to p.csv --output embeding").fails(2, &["`embedding`?"]);
     lab.run("predict run --to p.xlsx").fails(2, &[".parquet"]);
     lab.run("predict run --to gone/p.csv").fails(2, &["gone/p.csv"]);
+    lab.run("predict run --to run/metrics.csv").fails(2, &["a part of a run"]);
+    lab.run("export run --to run/checkpoints/best/model.safetensors").fails(2, &["a part of a run"]);
+    lab.run("export run --to p.csv").fails(2, &["not a safetensors file"]);
     lab.run("predict run --to digits.csv").fails(2, &["`data.path`"]);
     assert_eq!((lab.read("p.csv").as_str(), lab.rows("digits.csv")[0].len()), ("earlier", 65));
     assert_eq!(lab.list(""), ["digits.csv", "digits.toml", "p.csv", "run"]);

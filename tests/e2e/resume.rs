@@ -31,7 +31,7 @@ fn assert_same_run(lab: &Lab, one: &str, other: &str) {
 fn a_run_that_signals_stop_in_mid_epoch_ends_as_the_unbroken_one() {
     let lab = Lab::new();
     lab.fit("unbroken", RUN).succeeds();
-    for (step, signal) in [(13, SIGTERM), (40, SIGINT), (101, SIGUSR1)] {
+    for (step, signal) in [(13, SIGTERM), (40, SIGINT), (77, libc::SIGHUP), (101, SIGUSR1)] {
         let stop = cue(step, &format!("signals=[{signal}]"));
         let summary = lab.fit("broken", &format!("--resume {RUN} {stop}")).exits(128 + signal).json();
         assert_eq!([&summary["status"], &summary["global_step"]], [&json!("interrupted"), &json!(step)]);
@@ -193,7 +193,10 @@ fn a_folder_that_holds_a_run_is_refused_unless_told_what_to_do() {
     lab.write("run/notes.txt", "mine");
     lab.fit("run", "").fails(2, &["already holds a run", "--resume", "--overwrite"]);
     lab.fit("run", "--overwrite data.path=gone.csv").exits(2);
-    assert_eq!(lab.link("run", "last"), "step-80");
+    let log = lab.read("run/metrics.csv");
+    lab.fit("run", "--overwrite seed=1 callbacks.0={name='checkpoint',monitor='val_accuracy'}")
+        .fails(2, &["val_accuracy"]);
+    assert_eq!((lab.link("run", "last"), lab.read("run/metrics.csv")), ("step-80".to_owned(), log));
     lab.fit("run", "--overwrite trainer.max_epochs=1").succeeds();
     assert_eq!(lab.list("run/checkpoints"), ["best", "last", "step-40"]);
     assert_eq!(lab.read("run/notes.txt"), "mine");

@@ -158,3 +158,44 @@ fn standardisation_is_fitted_on_the_training_rows_and_divides_a_constant_by_one(
         .collect();
     assert_eq!(inputs, ["-1.0 0.0", "1.0 0.0", "98.0 2.0"]);
 }
+
+#[test]
+fn columns_that_are_probably_not_meant_as_they_read_are_warned_of() {
+    let lab = Lab::new();
+    let indexed = |(index, line): (usize, &str)| {
+        format!("{},{line}\n", index.checked_sub(1).map(|row| row.to_string()).unwrap_or_default())
+    };
+    let cases = [
+        (with_column("seen_at", |row| (1_700_000_000 + row).to_string()), "`seen_at` of"),
+        (with_column("owner_id", |row| (5000 + row).to_string()), "looks like an id"),
+        (with_column("chip", |row| ["yes", "Yes", "no"][row % 3].to_owned()), "both `Yes` and `yes`"),
+        (pets().replacen(",cat\n", ",CAT\n", 1), "both `CAT` and `cat`"),
+        (pets().lines().enumerate().map(indexed).collect(), "taken for a row index and left out"),
+    ];
+    for (text, words) in cases {
+        lab.write("pets.csv", text);
+        assert_eq!(lab.run(&format!("schedule digits.toml {PETS}")).succeeds().says(&[words]).warnings(), 1);
+    }
+    lab.write("pets.csv", with_column("region", |row| ["NA", "EU"][row % 2].to_owned()));
+    assert_eq!(
+        lab.run(&format!("check digits.toml {PETS}"))
+            .succeeds()
+            .prints(&["100 cells that are blank or in `na_values`"])
+            .warnings(),
+        0
+    );
+}
+
+#[test]
+fn scoring_warns_of_changed_data_and_needs_only_its_own_file() {
+    let lab = pets_lab();
+    lab.fit("run", PETS).succeeds();
+    assert_eq!(lab.run("test run").succeeds().warnings(), 0);
+    lab.run("test run model.activation=tanh").succeeds().says(&[r#"model.activation: "relu" -> "tanh""#]);
+    lab.write("pets.csv", pets().lines().take(150).map(|line| format!("{line}\n")).collect::<String>());
+    lab.run("test run").succeeds().says(&["rows that were trained on", "the content of the data"]);
+
+    std::fs::rename(lab.path("pets.csv"), lab.path("other.csv")).unwrap();
+    lab.run("test run").fails(2, &["pets.csv", "--set data.path="]);
+    assert_eq!(metric(&lab.run("test run --json data.test_path=other.csv").json(), "test_count"), 149.0);
+}

@@ -22,7 +22,8 @@ cargo xtask peers          install those peers, and print the folder to put on P
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
     let task = arguments.next().unwrap_or_else(|| "help".into());
-    let rest: Vec<OsString> = arguments.collect();
+    // People who are used to `cargo test` put `--` first.
+    let rest: Vec<OsString> = arguments.skip_while(|argument| argument == "--").collect();
     let done = match task.to_str() {
         Some("setup") => setup::setup().map(drop),
         Some("build") => build().map(|command| eprintln!("Built {}", command.display())),

@@ -9,13 +9,13 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use manifest::{Manifest, SavedComponent};
-use sconce_plugin::{Error, Result, Schema, State, Tensor, Tensors};
+use sconce_plugin::{Error, Result, Schema, State, Tensors};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use self::store::Retention;
 use crate::files::Replacement;
-use crate::run_folder::CHECKPOINTS;
+use crate::run_folder::{self, CHECKPOINTS};
 use crate::training::changes::Stamp;
 use crate::training::progress::Progress;
 
@@ -96,9 +96,7 @@ impl Snapshot {
     /// Fills `folder`, which must exist, and returns the files that are yet to be flushed.
     pub fn write(&self, folder: &Path) -> Result<[PathBuf; 3]> {
         let record = self.record.clone().ok_or_else(|| Error::failure("weights alone make no checkpoint"))?;
-        let running = postcard::to_allocvec(&record.progress.running)?;
-        let len = running.len();
-        let mut tensors = Tensors::new().with(RUNNING, Tensor::from_vec(running, &[len])?);
+        let mut tensors = Tensors::new().with(RUNNING, record.progress.running.to_tensor()?);
         let mut components = BTreeMap::new();
         for (key, (name, state)) in &self.states {
             components.insert(key.clone(), SavedComponent::new(name, state)?);
@@ -125,6 +123,13 @@ impl Snapshot {
         let data = self.states.get("data").filter(|(_, state)| state.tensors.is_empty());
         let data = data.map(|(name, state)| SavedComponent::new(name, state)).transpose()?;
         let metadata = data.map(|data| serde_json::to_string(&data)).transpose()?;
+        run_folder::refuse_own_file(path)?;
+        if path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0)
+            && tensor_file::read(path, None).is_err()
+        {
+            return Err(Error::input(format!("{} exists, and is not a safetensors file", path.display()))
+                .with_help("choose another name"));
+        }
         let (replacement, file) = Replacement::create(path)?;
         tensor_file::write(file, path, &self.weights, metadata.map(|data| (EXPORTED_DATA, data)).as_slice())?;
         replacement.commit()

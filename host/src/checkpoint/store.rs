@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
 use crate::files;
-use crate::run_folder::CHECKPOINTS;
+use crate::run_folder::{CHECKPOINTS, REPLACED};
 
 const PREFIX: &str = "step-";
 const PARTIAL: &str = ".partial";
@@ -102,7 +102,8 @@ impl Store {
             flushed.inspect_err(|_| _ = files::remove(&partial))?;
             files::remove(&whole)?;
             fs::rename(&partial, &whole).map_err(|cause| Error::writing(&whole, cause))?;
-            settle(&folder, &retention)
+            settle(&folder, &retention)?;
+            files::remove(&run.join(REPLACED))
         };
         self.flushing = Some(thread::Builder::new().name("checkpoint".to_owned()).spawn(flush)?);
         Ok(())

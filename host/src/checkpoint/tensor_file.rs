@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{MmapMut, MmapOptions, MmapRaw};
 use safetensors::{Dtype, SafeTensors};
 use sconce_plugin::{DType, Error, Memory, Result, Tensor, Tensors};
 use serde::{Deserialize, Serialize};
@@ -49,7 +49,12 @@ pub fn damaged(path: &Path, why: impl Display) -> Error {
 }
 
 /// Writes contiguous CPU tensors. `path` is for messages.
-pub fn write(file: File, path: &Path, tensors: &Tensors, metadata: &[(&str, String)]) -> Result<Digest> {
+pub fn write(
+    file: impl Write,
+    path: &Path,
+    tensors: &Tensors,
+    metadata: &[(&str, String)],
+) -> Result<Digest> {
     let mut typed = tensors
         .iter()
         .map(|(name, tensor)| Ok((tensor.dtype()?, name, tensor)))
@@ -105,6 +110,17 @@ pub fn read(path: &Path, digest: Option<&Digest>) -> Result<(Tensors, HashMap<St
         }
         _ => {}
     }
+    parse(map, path)
+}
+
+/// As [`read`], of a file that is in memory.
+pub fn from_bytes(bytes: &[u8], path: &Path) -> Result<(Tensors, HashMap<String, String>)> {
+    let mut map = MmapMut::map_anon(bytes.len())?;
+    map.copy_from_slice(bytes);
+    parse(map, path)
+}
+
+fn parse(map: MmapMut, path: &Path) -> Result<(Tensors, HashMap<String, String>)> {
     let (header_len, header) = SafeTensors::read_metadata(&map)
         .map_err(|cause| Error::reading(path, format!("it is not a whole safetensors file ({cause})")))?;
 

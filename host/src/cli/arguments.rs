@@ -47,7 +47,7 @@ pub enum Command {
     Validate(RunArguments),
     /// Score a run on the test split
     Test(RunArguments),
-    /// Write one row of predictions for each input
+    /// Write one row of predictions for each input; for new rows, pass `--set data.predict_path=FILE`
     Predict {
         #[command(flatten)]
         run: RunArguments,

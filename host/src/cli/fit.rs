@@ -1,23 +1,16 @@
-//! `sconce fit`, and what it shows at the end.
+//! What `sconce fit` shows at its end.
 
 use sconce_plugin::Result;
 
 use super::chart::chart;
 use super::report::{self, Report};
-use crate::run_folder::Existing;
-use crate::session::Job;
+use crate::checkpoint::Snapshot;
 use crate::terminal::figure;
-use crate::training::{self, Manner, Outcome};
 use crate::{Status, Summary};
 
-pub fn fit(job: &Job, existing: Existing) -> Result<Report> {
-    let Outcome { summary, end } =
-        training::fit(job, Manner { existing, catches_signals: true, tests_best: true })?;
-    let json = serde_json::to_value(&summary)?;
-    let running = match end {
-        Ok(snapshot) => snapshot.record.map(|record| record.progress.running).unwrap_or_default(),
-        Err(error) => return Ok(Report::new(json, "").failed(error)),
-    };
+pub fn report(summary: &Summary, last: Option<Snapshot>) -> Result<Report> {
+    let json = serde_json::to_value(summary)?;
+    let running = last.and_then(|last| last.record).map(|record| record.progress.running).unwrap_or_default();
     let (step, folder) = (summary.global_step, summary.output.display());
     if let Some(signal) = summary.signal {
         let text = match summary.best_checkpoint {
@@ -30,7 +23,7 @@ pub fn fit(job: &Job, existing: Existing) -> Result<Report> {
         ("train_loss", '·', &running.train_curve.points[..]),
         ("val_loss", '*', &running.val_curve.points[..]),
     ];
-    let parts = [chart(&curves), report::metrics(&summary.metrics), facts(&summary)];
+    let parts = [chart(&curves), report::metrics(&summary.metrics), facts(summary)];
     Ok(Report::new(json, parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")))
 }
 

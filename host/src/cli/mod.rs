@@ -13,36 +13,49 @@ mod schedule;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use arguments::{Arguments, Command, ConfigArguments, Overrides, PluginCommand, RunArguments};
 use clap::Parser;
 use report::Report;
-use sconce_plugin::{Result, Split};
+use sconce_plugin::{Error, Result, Split};
 use serde_json::json;
 
 use crate::config::resolve::{Resolved, SECTIONS};
+use crate::ranks::{self, Done, Work};
 use crate::registry::Registry;
 use crate::run_folder::{self, Existing};
 use crate::session::Job;
+use crate::training::Manner;
 use crate::training::summary::metrics_json;
-use crate::{Config, logs, predict, runtime, terminal};
+use crate::{Config, Program, logs, runtime, signals};
 
 /// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
-    let arguments = Arguments::parse();
-    // Past a limit on file sizes, a write should fail with an error, and not end the process without a word.
-    _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default());
-    let as_json = arguments.json;
-    let report = logs::install(arguments.verbose, arguments.log_format).and_then(|()| run(arguments));
-    let report = report.unwrap_or_else(|error| Report::new(json!({"status": "failed"}), "").failed(error));
+    Program::new().enter();
+    signals::ignore_file_size_limit();
+    let arguments = Arguments::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+            _ = writeln!(
+                io::stdout(),
+                "{:#}",
+                Report::of_failure(Error::input(error.render().to_string().trim_end())).json
+            );
+        }
+        error.exit()
+    });
+    let (as_json, settings) =
+        (arguments.json, logs::Settings { verbosity: arguments.verbose, format: arguments.log_format });
+    let report = logs::install(settings).and_then(|()| run(arguments)).unwrap_or_else(Report::of_failure);
+    if report.is_told_elsewhere {
+        return ExitCode::from(report.code);
+    }
 
     let output = if as_json { format!("{:#}\n", report.json) } else { report.text };
     let written = io::stdout().write_all(output.as_bytes()).and_then(|()| io::stdout().flush());
-    report.error.iter().for_each(|error| terminal::say(format_args!("error: {error}")));
+    report.error.iter().for_each(|error| logs::tell("ERROR", error));
     match written {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            terminal::say(format_args!("error: cannot write to standard output: {cause}"));
+            logs::tell("ERROR", format_args!("cannot write to standard output: {cause}"));
             ExitCode::from(report.code.max(1))
         }
         _ => ExitCode::from(report.code),
@@ -57,21 +70,17 @@ fn run(Arguments { command, plugin_path, .. }: Arguments) -> Result<Report> {
                 (_, true) => Existing::Overwrite,
                 _ => Existing::Refuse,
             };
-            fit::fit(&config.job(plugin_path)?, existing)
+            perform(
+                &config.job(plugin_path)?,
+                &Work::Fit(Manner { existing, catches_signals: true, tests_best: true }),
+            )
         }
-        Command::Validate(run) => score(&run.job(plugin_path)?, Split::Val),
-        Command::Test(run) => score(&run.job(plugin_path)?, Split::Test),
-        Command::Predict { run, to, output } => {
-            let rows = predict::write(&run.job(plugin_path)?, &to, output.as_deref())?;
-            let to = to.display().to_string();
-            Ok(Report::new(
-                json!({"status": "finished", "to": to, "rows": rows}),
-                format!("wrote {rows} rows to {to}\n"),
-            ))
-        }
+        Command::Validate(run) => perform(&run.job(plugin_path)?, &Work::Score(Split::Val)),
+        Command::Test(run) => perform(&run.job(plugin_path)?, &Work::Score(Split::Test)),
+        Command::Predict { run, to, output } => perform(&run.job(plugin_path)?, &Work::Write { to, output }),
         Command::Export { run, to } => {
             let job = run.job(plugin_path)?;
-            let snapshot = job.start.clone().map_or_else(|| job.open_trained(&[])?.snapshot(), Ok)?;
+            let snapshot = job.start.clone().map_or_else(|| job.open_alone()?.snapshot(), Ok)?;
             snapshot.export(&to)?;
             let (to, tensors) = (to.display().to_string(), snapshot.weights.iter().len());
             Ok(Report::new(
@@ -102,12 +111,27 @@ fn run(Arguments { command, plugin_path, .. }: Arguments) -> Result<Report> {
     }
 }
 
-fn score(job: &Job, split: Split) -> Result<Report> {
-    let metrics = job.open_trained(&[split])?.score(split, || false)?.unwrap_or_default();
-    let checkpoint = job.start.as_ref().map(|start| &start.source);
-    let step = job.start.as_ref().and_then(|start| Some(start.record.as_ref()?.progress.step));
-    let json = json!({"status": "finished", "checkpoint": checkpoint, "global_step": step, "metrics": metrics_json(&metrics)});
-    Ok(Report::new(json, report::metrics(&metrics)))
+fn perform(job: &Job, work: &Work) -> Result<Report> {
+    let Done { summary, snapshot, metrics, rows, failure, is_told_elsewhere, .. } = ranks::perform(job, work);
+    let report = match (summary, failure, work) {
+        (Some(summary), Some(error), _) => Report::new(serde_json::to_value(summary)?, "").failed(error),
+        (Some(summary), None, _) => fit::report(&summary, snapshot)?,
+        (None, Some(error), _) => Report::of_failure(error),
+        (None, None, Work::Write { to, .. }) => {
+            let to = to.display().to_string();
+            Report::new(
+                json!({"status": "finished", "to": to, "rows": rows}),
+                format!("wrote {rows} rows to {to}\n"),
+            )
+        }
+        (None, None, _) => {
+            let checkpoint = job.start.as_ref().map(|start| &start.source);
+            let step = job.start.as_ref().and_then(|start| Some(start.record.as_ref()?.progress.step));
+            let json = json!({"status": "finished", "checkpoint": checkpoint, "global_step": step, "metrics": metrics_json(&metrics)});
+            Report::new(json, report::metrics(&metrics))
+        }
+    };
+    Ok(Report { is_told_elsewhere, ..report })
 }
 
 impl ConfigArguments {
@@ -130,6 +154,7 @@ impl RunArguments {
 
 impl Overrides {
     fn apply(self, mut job: Job) -> Result<Job> {
-        self.set.iter().try_for_each(|assignment| job.config.assign(assignment)).map(|()| job)
+        self.set.iter().try_for_each(|assignment| job.config.assign(assignment))?;
+        Ok(Job { owns_process: true, ..job })
     }
 }

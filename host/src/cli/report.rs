@@ -11,11 +11,17 @@ pub struct Report {
     pub text: String,
     pub error: Option<Error>,
     pub code: u8,
+    /// Whether another process of the job says all this, so that only the code is this one's to give.
+    pub is_told_elsewhere: bool,
 }
 
 impl Report {
     pub fn new(json: Value, text: impl Into<String>) -> Self {
-        Self { json, text: text.into(), error: None, code: 0 }
+        Self { json, text: text.into(), error: None, code: 0, is_told_elsewhere: false }
+    }
+
+    pub fn of_failure(error: Error) -> Self {
+        Self::new(json!({"status": "failed"}), "").failed(error)
     }
 
     pub fn failed(mut self, error: Error) -> Self {

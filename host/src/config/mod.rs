@@ -23,6 +23,8 @@ pub struct Config {
     /// By dotted key. A key that is absent takes the origin of the nearest table above it.
     origins: BTreeMap<String, Origin>,
     file: Option<PathBuf>,
+    /// Whether a run wrote it, so that its defaults are spelt out though the user never chose them.
+    is_resolved: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -63,7 +65,7 @@ impl Config {
     }
 
     pub(crate) fn from_values(values: Map<String, Value>) -> Self {
-        Self { values, ..Self::default() }
+        Self { values, is_resolved: true, ..Self::default() }
     }
 
     pub(crate) fn file(&self) -> Option<&Path> {

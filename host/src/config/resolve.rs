@@ -3,6 +3,7 @@
 use std::path::{self, Path};
 
 use schemars::JsonSchema;
+use sconce_plugin::launcher::Placement;
 use sconce_plugin::{Error, Result, options};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
@@ -149,11 +150,18 @@ impl Config {
             }
         }
         let devices = self.get("accelerator.devices");
-        let devices = devices.and_then(|devices| devices.as_u64().or(Some(devices.as_array()?.len() as u64)));
-        let strategy = match devices {
-            Some(2..) => defaults::STRATEGY_FOR_SEVERAL,
-            _ => defaults::STRATEGY_FOR_ONE_DEVICE,
-        };
+        let devices =
+            devices.and_then(|devices| devices.as_u64().or_else(|| Some(devices.as_array()?.len() as u64)));
+        let has_several =
+            devices.is_some_and(|devices| devices > 1) || !matches!(Placement::from_environment(), Ok(None));
+        let strategy =
+            if has_several { defaults::STRATEGY_FOR_SEVERAL } else { defaults::STRATEGY_FOR_ONE_DEVICE };
+        if self.is_resolved
+            && !self.is_overridden("strategy.name")
+            && self.get("strategy.name") == Some(&defaults::STRATEGY_FOR_ONE_DEVICE.into())
+        {
+            self.put("strategy.name", strategy.into())?;
+        }
         let names = [
             ("accelerator", defaults::ACCELERATOR),
             ("strategy", strategy),

@@ -16,6 +16,13 @@ use super::{Config, MOST_DEPTH, Origin, join};
 const MOST_BYTES: u64 = 4 << 20;
 
 pub(super) fn read(path: &Path) -> Result<Config> {
+    if path.is_dir() {
+        let mut within = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let config = within.find(|file| file.extension().is_some_and(|extension| extension == "toml"));
+        let help = config.map(|config| format!("did you mean {}?", config.display())).unwrap_or_default();
+        return Err(Error::input(format!("{} is a folder, and not a config or a run", path.display()))
+            .with_help(help));
+    }
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes))
@@ -48,10 +55,15 @@ pub(super) fn parse(text: &str, file: Option<&Path>) -> Result<Config> {
     };
     let file = file.map(Path::to_owned);
     match values {
-        Ok(values) => Ok(Config { values, origins: reader.origins, file }),
+        Ok(values) => Ok(Config {
+            values,
+            origins: reader.origins,
+            file,
+            is_resolved: text.starts_with(crate::run_folder::MARK),
+        }),
         Err((offset, message)) => {
             let origins = BTreeMap::from([("here".to_owned(), reader.origin(offset))]);
-            Err(Config { values: Map::new(), origins, file }.fault("here", message.trim_end()))
+            Err(Config { origins, file, ..Config::new() }.fault("here", message.trim_end()))
         }
     }
 }

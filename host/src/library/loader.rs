@@ -10,12 +10,16 @@ use sconce_plugin::{
     Batch, BatchAddress, DataModule, Dataset, Error, Result, Schema, Split, Task, Tensor, Tensors,
 };
 
+use serde::{Deserialize, Serialize};
+
+use crate::ranks::{file_under, filed_under};
+
 type Load = dyn Fn(&[usize], u64) -> Result<Tensors> + Send;
 
 /// A length, and a function from the indices of examples and a seed to their batch.
 ///
 /// Sconce chooses the indices, so a run resumes and splits among ranks exactly. The function must depend on
-/// nothing but its arguments, and give tensors with one row for each index.
+/// nothing but its arguments, and give tensors with one row for each index, or none to skip them.
 #[derive(Clone)]
 pub struct Loader {
     len: usize,
@@ -23,6 +27,8 @@ pub struct Loader {
     shuffle: Option<bool>,
     /// Behind a lock so that the function may hold tch's tensors, which are not `Sync`.
     load: Arc<Mutex<Load>>,
+    /// What it takes its rows from, if it was made of tensors. Those can travel to another process.
+    tensors: Option<Tensors>,
 }
 
 impl Loader {
@@ -32,18 +38,19 @@ impl Loader {
         batch_size: usize,
         load: impl Fn(&[usize], u64) -> Result<Tensors> + Send + 'static,
     ) -> Self {
-        Self { len, batch_size, shuffle: None, load: Arc::new(Mutex::new(load)) }
+        Self { len, batch_size, shuffle: None, load: Arc::new(Mutex::new(load)), tensors: None }
     }
 
     /// The rows of contiguous CPU tensors, which must all have as many.
     pub fn from_tensors(tensors: Tensors, batch_size: usize) -> Result<Self> {
         let len = rows_of(&tensors)?;
         tensors.iter().try_for_each(|(_, tensor)| tensor.bytes().map(drop))?;
+        let whole = Some(tensors.clone());
         let load = move |indices: &[usize], _| {
             let mut batch = tensors.clone();
             batch.try_map(|tensor| select(tensor, indices)).map(|()| batch)
         };
-        Ok(Self::new(len, batch_size, load))
+        Ok(Self { tensors: whole, ..Self::new(len, batch_size, load) })
     }
 
     /// Whether each epoch has another order. By default, only for training.
@@ -54,6 +61,9 @@ impl Loader {
 
     fn load(&self, indices: &[usize], seed: u64) -> Result<Tensors> {
         let tensors = self.load.lock().unwrap_or_else(PoisonError::into_inner)(indices, seed)?;
+        if tensors.is_empty() {
+            return Ok(tensors);
+        }
         match rows_of(&tensors)? {
             rows if rows == indices.len() => Ok(tensors),
             rows => Err(Error::input(format!("a loader gave {rows} rows for {} indices", indices.len()))),
@@ -127,6 +137,34 @@ impl Loaders {
     }
 }
 
+/// Loaders of tensors, without those: each one's split, batch size and choice of shuffling.
+#[derive(Deserialize, Serialize)]
+pub struct PackedLoaders(Vec<(Split, usize, Option<bool>)>, Task);
+
+impl Loaders {
+    /// Nothing if one of them is a function.
+    pub(super) fn pack(&self, tensors: &mut Tensors) -> Option<PackedLoaders> {
+        let pack = |(split, loader): (&Split, &Loader)| {
+            file_under(tensors, &split.to_string(), loader.tensors.as_ref()?);
+            Some((*split, loader.batch_size, loader.shuffle))
+        };
+        Some(PackedLoaders(self.by_split.iter().map(pack).collect::<Option<_>>()?, self.task.clone()))
+    }
+
+    pub(super) fn unpack(PackedLoaders(loaders, task): PackedLoaders, tensors: &Tensors) -> Result<Self> {
+        let unpack = |(split, batch_size, shuffle): (Split, usize, Option<bool>)| {
+            Ok((
+                split,
+                Loader {
+                    shuffle,
+                    ..Loader::from_tensors(filed_under(tensors, &split.to_string()), batch_size)?
+                },
+            ))
+        };
+        Ok(Self { by_split: loaders.into_iter().map(unpack).collect::<Result<_>>()?, task })
+    }
+}
+
 /// Loaders as a data module.
 pub(super) struct Module {
     loaders: Loaders,
@@ -170,6 +208,7 @@ impl DataModule for Module {
         let part = &whole[address.share(whole.len())];
         let seed = derive(self.seed, "loader", &[address.split as u64, address.epoch, address.index as u64]);
         let tensors = if part.is_empty() { Tensors::new() } else { loader.load(part, seed)? };
-        Ok(Batch::new(tensors, part.len()).weighted(part.len() as f64, whole.len() as f64))
+        let len = if tensors.is_empty() { 0 } else { part.len() };
+        Ok(Batch::new(tensors, len).weighted(len as f64, whole.len() as f64))
     }
 }

@@ -121,6 +121,6 @@ impl PredictorBuilder {
             .data
             .unwrap_or_else(|| if had_own_data { Loaders::new().into() } else { Data::from_config() });
         data.hand_to(&mut job)?;
-        job.open_trained(&[]).map(Predictor)
+        job.open_alone().map(Predictor)
     }
 }

@@ -3,16 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use sconce_plugin::internal::abi;
-use sconce_plugin::{
-    BatchAddress, Callback, Error, Model, Optimizer, Result, Schedule, Split, Tensor, Tensors,
-};
+use sconce_plugin::{Callback, Error, Model, Optimizer, Result, Schedule, Split, Tensors};
 
+use super::program::Built;
 use super::{Data, own};
 use crate::checkpoint::Snapshot;
+use crate::ranks::{self, Done, Work};
 use crate::run_folder::Existing;
 use crate::session::Job;
 use crate::session::assembly::Own;
-use crate::training::{self, Manner};
+use crate::training::Manner;
 use crate::{Config, Metrics, Status, Summary, logs};
 
 /// Trains, scores and predicts. It keeps its state from one call to the next.
@@ -35,8 +35,18 @@ impl Trainer {
 
     /// Uses the program's own model.
     #[must_use]
-    pub fn model(self, model: impl Model) -> Self {
+    pub fn model(mut self, model: impl Model) -> Self {
+        self.job.brought.model = None;
         self.with("model", own::<dyn Model>(Box::new(model)))
+    }
+
+    /// Uses the model that a builder of the [`Program`](crate::Program) makes of `arguments`, in each rank's
+    /// own process.
+    #[must_use]
+    pub fn built_model(mut self, name: &str, arguments: serde_json::Value) -> Self {
+        self.own.remove("model");
+        self.job.brought.model = Some(Built { name: name.to_owned(), arguments });
+        self
     }
 
     /// Uses the program's own optimizer. Its rate is still `optimizer.lr`, which is then 1 by default.
@@ -79,7 +89,7 @@ impl Trainer {
         self
     }
 
-    /// Has SIGINT, SIGTERM and SIGUSR1 save and stop a fit. Outside one they end the process, as by default.
+    /// Has SIGINT, SIGTERM, SIGUSR1 and SIGHUP save and stop a fit. Outside one they end the process.
     #[must_use]
     pub fn catch_signals(mut self) -> Self {
         self.manner.catches_signals = true;
@@ -106,39 +116,27 @@ impl Trainer {
             job.config.set("output", &earlier.output)?;
             manner.existing = Existing::Resume;
         }
-        let outcome = training::fit(&job, manner)?;
-        self.job.start = outcome.end.as_ref().ok().cloned();
-        let summary = self.summary.insert(outcome.summary);
-        outcome.end.map(|_| &*summary)
+        let Done { summary, snapshot, failure, .. } = ranks::perform(&job, &Work::Fit(manner));
+        if summary.is_some() {
+            (self.summary, self.job.start) = (summary, snapshot.filter(|_| failure.is_none()));
+        }
+        failure.map_or(Ok(()), Err)?;
+        self.summary.as_ref().ok_or_else(|| Error::failure("the fit gave no summary"))
     }
 
     /// Scores the present weights on the validation split.
     pub fn validate(&self, data: impl Into<Data>) -> Result<Metrics> {
-        self.score(data.into(), Split::Val)
+        Ok(self.perform(data.into(), &Work::Score(Split::Val))?.metrics)
     }
 
     /// Scores the present weights on the test split.
     pub fn test(&self, data: impl Into<Data>) -> Result<Metrics> {
-        self.score(data.into(), Split::Test)
+        Ok(self.perform(data.into(), &Work::Score(Split::Test))?.metrics)
     }
 
     /// The model's named outputs for the whole predict split, in its order.
     pub fn predict(&self, data: impl Into<Data>) -> Result<Tensors> {
-        let _logger = logs::fallback();
-        let session = self.job(data.into())?.open_trained(&[Split::Predict])?;
-        let predict =
-            |index| session.outputs(&session.batch(&BatchAddress::new(Split::Predict, 0, index))?);
-        let batches = (0..session.some_batches(Split::Predict)?).map(predict).collect::<Result<Vec<_>>>()?;
-        let whole = |(name, first): (&str, &Tensor)| {
-            let (mut shape, mut bytes) = (first.shape(), Vec::new());
-            shape[0] = 0;
-            for part in batches.iter().map(|outputs| outputs.get(name)) {
-                shape[0] += part.clone()?.shape()[0];
-                bytes.extend_from_slice(&part?.bytes()?);
-            }
-            Ok((name.to_owned(), Tensor::from_memory(bytes, first.dtype()?, &shape)?))
-        };
-        batches[0].iter().map(whole).collect()
+        Ok(self.perform(data.into(), &Work::Outputs)?.outputs)
     }
 
     /// Takes the weights of a checkpoint, of a safetensors file, or of a run folder's best checkpoint.
@@ -183,14 +181,17 @@ impl Trainer {
         self.job.start.as_ref().ok_or_else(none)
     }
 
-    fn score(&self, data: Data, split: Split) -> Result<Metrics> {
+    fn perform(&self, data: Data, work: &Work) -> Result<Done> {
         let _logger = logs::fallback();
-        Ok(self.job(data)?.open_trained(&[split])?.score(split, || false)?.unwrap_or_default())
+        ranks::perform(&self.job(data)?, work).succeeded()
     }
 
     fn job(&self, data: Data) -> Result<Job> {
         let mut job = self.job.clone();
         self.own.iter().try_for_each(|(section, component)| job.adopt(section, component.clone()))?;
+        if job.brought.model.is_some() {
+            job.mark_as_own("model")?;
+        }
         for callback in &self.callbacks {
             job.adopt(&format!("callbacks.{}", job.config.tables_of("callbacks").len()), callback.clone())?;
         }

@@ -9,8 +9,8 @@ use sconce_plugin::{Description, Error, Handle, Kind, Result, State};
 
 use crate::checkpoint::Snapshot;
 use crate::config::defaults;
-use crate::config::resolve::Resolved;
-use crate::registry::Registry;
+use crate::config::resolve::{Resolved, SECTIONS};
+use crate::registry::{Entry, Registry};
 
 /// The components that a program made itself, by section.
 pub type Own = BTreeMap<String, abi::ComponentRef>;
@@ -61,15 +61,15 @@ pub struct Assembly {
     pub facts: Facts,
     pub parts: Vec<Part>,
     registry: Arc<Registry>,
-    own: Own,
+    pub own: Own,
 }
 
 impl Assembly {
     /// Checks the options of `sections`, which are all that may then be made.
-    pub fn new(mut resolved: Resolved, registry: Arc<Registry>, own: Own, sections: &[&str]) -> Result<Self> {
+    pub fn new(mut resolved: Resolved, registry: Arc<Registry>, sections: &[&str]) -> Result<Self> {
         resolved.check(&registry, sections)?;
         let facts = Facts { seed: resolved.settings.seed, ..Facts::default() };
-        Ok(Self { resolved, facts, parts: Vec::new(), registry, own })
+        Ok(Self { resolved, facts, parts: Vec::new(), registry, own: Own::new() })
     }
 
     pub fn make<K: Kind + ?Sized>(&mut self, section: &str) -> Result<Handle<K>> {
@@ -130,6 +130,18 @@ impl Assembly {
             }
             _ => Ok(()),
         }
+    }
+
+    /// The components that the config names, as far as they are installed.
+    pub fn entries(&self) -> Vec<&Entry> {
+        let config = &self.resolved.config;
+        let of_section = |(section, kind)| {
+            config
+                .tables_of(section)
+                .into_iter()
+                .filter_map(move |key| self.registry.find(kind, config.name_of(&key).ok()?).ok())
+        };
+        SECTIONS.into_iter().flat_map(of_section).collect()
     }
 
     pub fn blame(&self, section: &str, error: Error) -> Error {

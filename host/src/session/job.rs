@@ -3,17 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use sconce_plugin::{Error, Result, Split};
+use sconce_plugin::{Error, Result};
 
-use super::Session;
 use super::assembly::{Assembly, Own};
+use super::{Rig, Session};
 use crate::checkpoint::{Snapshot, store};
 use crate::config::resolve::Resolved;
+use crate::library::Brought;
+use crate::ranks::World;
+use crate::ranks::spawned::Parent;
 use crate::registry::Registry;
 use crate::{Config, run_folder};
 
 /// The sections that are needed outside training.
-const FOR_SCORING: [&str; 6] = ["accelerator", "strategy", "sampler", "eval_sampler", "data", "model"];
+pub const FOR_SCORING: [&str; 6] = ["accelerator", "strategy", "sampler", "eval_sampler", "data", "model"];
 
 #[derive(Clone, Default)]
 pub struct Job {
@@ -22,6 +25,11 @@ pub struct Job {
     pub own: Own,
     /// The state to start from.
     pub start: Option<Snapshot>,
+    pub brought: Brought,
+    /// The process that started this one as a rank.
+    pub parent: Option<Parent>,
+    /// Whether the process does nothing else.
+    pub owns_process: bool,
 }
 
 impl Job {
@@ -34,6 +42,14 @@ impl Job {
         let start = match (checkpoint, link) {
             (Some(path), None) => Some(Snapshot::open(path)?),
             (_, Some(link)) if has_run => Some(Snapshot::read(&store::locate(run, link)?)?),
+            (None, _) if run.join("1").join(run_folder::CONFIG).exists() => {
+                return Err(Error::input(format!("{} is a folder of runs", run.display()))
+                    .with_help(format!("name one, such as {}", run.join("1").display())));
+            }
+            (None, _) if run.extension().is_some_and(|extension| extension == "safetensors") => {
+                return Err(Error::input(format!("{} holds weights, and no config", run.display()))
+                    .with_help("name a config or a run, and pass this file to `--ckpt`"));
+            }
             (None, _) if is_folder => Some(Snapshot::read(run)?),
             (None, _) => None,
             (Some(link), _) => {
@@ -60,16 +76,24 @@ impl Job {
         for required in ["data", "model"].into_iter().filter(|section| sections.contains(section)) {
             resolved.config.name_of(required)?;
         }
-        Assembly::new(resolved, Arc::new(Registry::discover(&self.plugin_path)?), self.own.clone(), sections)
+        Assembly::new(resolved, Arc::new(Registry::discover(&self.plugin_path)?), sections)
     }
 
-    /// A session for scoring or predicting, which never runs on weights that were only just drawn.
-    pub fn open_trained(&self, splits: &[Split]) -> Result<Session> {
-        let session = Session::open(self.assemble(&FOR_SCORING)?, splits, self.start.as_ref())?;
-        if !session.has_given_weights {
-            return Err(Error::input("the model has no trained weights")
-                .with_help("name a run folder, or give `--ckpt` or `trainer.init_from` a checkpoint"));
-        }
-        Ok(session)
+    /// The program's own components, with those that this process must build for itself.
+    pub fn own_components(&self) -> Result<Own> {
+        let seed = self.config.get("seed").and_then(serde_json::Value::as_u64).unwrap_or_default();
+        Ok(self.own.clone().into_iter().chain(self.brought.components(seed)?).collect())
+    }
+
+    /// A rig for work that stays in this process, whatever the strategy could start.
+    pub fn rig_alone(&self, sections: &[&str]) -> Result<Rig> {
+        let mut rig = Rig::new(self.assemble(sections)?)?;
+        rig.assembly.own = self.own_components()?;
+        rig.activate(World::alone(&rig.strategy), 0, 1).map(|()| rig)
+    }
+
+    /// The trained model, in this process and with no data read.
+    pub fn open_alone(&self) -> Result<Session> {
+        Session::open_trained(self.rig_alone(&FOR_SCORING)?, &[], self.start.as_ref())
     }
 }

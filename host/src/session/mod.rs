@@ -2,22 +2,28 @@
 
 pub mod assembly;
 mod job;
+mod rig;
+mod scoring;
 mod weights;
 
 use assembly::Assembly;
-pub use job::Job;
+pub use job::{FOR_SCORING, Job};
+pub use rig::Rig;
 use sconce_plugin::{
-    Accelerator, Batch, BatchAddress, DataModule, Dataset, Declaration, Error, Handle, Init, Model,
-    Parameter, Result, Sampler, Split, Strategy, Tensor, Tensors,
+    Accelerator, DataModule, Dataset, Declaration, Error, Handle, Init, Model, Parameter, Result, Sampler,
+    Split, Strategy, Tensor, Tensors,
 };
+pub use scoring::Share;
 
 use crate::checkpoint::Snapshot;
-use crate::metrics::{Metrics, Totals};
+use crate::ranks::{World, agreement};
+use crate::training::changes;
 
 pub struct Session {
     pub assembly: Assembly,
     pub accelerator: Handle<dyn Accelerator>,
     pub strategy: Handle<dyn Strategy>,
+    pub world: World,
     pub data: Handle<dyn DataModule>,
     pub dataset: Dataset,
     pub declarations: Vec<Declaration>,
@@ -26,10 +32,8 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn open(mut assembly: Assembly, splits: &[Split], start: Option<&Snapshot>) -> Result<Self> {
-        let accelerator = assembly.make::<dyn Accelerator>("accelerator")?;
-        let strategy = assembly.make::<dyn Strategy>("strategy")?;
-        accelerator.activate(0, 1).map_err(|error| assembly.blame("accelerator", error))?;
+    pub fn open(rig: Rig, splits: &[Split], start: Option<&Snapshot>) -> Result<Self> {
+        let Rig { mut assembly, accelerator, strategy, world } = rig;
         let (data, dataset) = open_data(&mut assembly, splits, start)?;
         let model = assembly.make::<dyn Model>("model")?;
 
@@ -41,6 +45,7 @@ impl Session {
             (Some(start), _) => weights::fit(start, &declarations, &[])?,
             (None, Some(path)) => {
                 let source = Snapshot::open(path).map_err(|error| blame(error.at_option("init_from")))?;
+                source.record.iter().for_each(|record| changes::warn_of_inputs(record, &dataset));
                 weights::fit(&source, &declarations, &trainer.init_skip).map_err(|error| {
                     match error.option_key() {
                         Some(_) => blame(error),
@@ -56,22 +61,38 @@ impl Session {
         let replaced = declarations.iter_mut().zip(&given).filter(|(_, given)| given.is_some());
         replaced.for_each(|(declared, _)| declared.init = Init::Constant(0.0));
 
-        let parameters =
-            strategy.prepare(&model, &declarations).map_err(|error| assembly.blame("strategy", error))?;
-        ["accelerator", "strategy", "model"]
-            .into_iter()
-            .try_for_each(|section| assembly.restore(section, start))?;
-        let session = Self {
+        let mut session = Self {
             assembly,
             accelerator,
             strategy,
+            world,
             data,
             dataset,
             declarations,
-            parameters,
+            parameters: Vec::new(),
             has_given_weights,
         };
+        agreement::on_data(&session)?;
+        let Self { assembly, strategy, declarations, parameters, .. } = &mut session;
+        *parameters =
+            strategy.prepare(&model, declarations).map_err(|error| assembly.blame("strategy", error))?;
+        ["accelerator", "strategy", "model"]
+            .into_iter()
+            .try_for_each(|section| assembly.restore(section, start))?;
         session.overwrite(&given).map(|()| session)
+    }
+
+    /// A session for scoring or predicting, which never runs on weights that were only just drawn.
+    pub fn open_trained(rig: Rig, splits: &[Split], start: Option<&Snapshot>) -> Result<Self> {
+        let session = Self::open(rig, splits, start)?;
+        if !session.has_given_weights {
+            return Err(Error::input("the model has no trained weights")
+                .with_help("name a run folder, or give `--ckpt` or `trainer.init_from` a checkpoint"));
+        }
+        if let Some(record) = start.and_then(|start| start.record.as_ref()) {
+            changes::warn_before_scoring(record, &session.assembly.resolved.config, &session.dataset);
+        }
+        Ok(session)
     }
 
     /// Replaces all the weights with those of `snapshot`.
@@ -105,70 +126,6 @@ impl Session {
             }
         }
         Ok(snapshot)
-    }
-
-    /// The batches of a split that the trainer's limits allow.
-    pub fn batches(&self, split: Split) -> Result<usize> {
-        let limited = self.assembly.resolved.trainer.batches(split, self.dataset.size(split).batches);
-        limited.map_err(|error| self.assembly.blame("trainer", error))
-    }
-
-    /// As [`batches`](Self::batches), for work that makes no sense on none.
-    pub fn some_batches(&self, split: Split) -> Result<usize> {
-        match self.batches(split)? {
-            0 if self.dataset.size(split).batches == 0 => {
-                Err(Error::input(format!("the data has no {split} examples")))
-            }
-            0 => {
-                let key = format!("trainer.limit_{split}_batches");
-                Err(self.assembly.resolved.config.fault(&key, format!("`{key}` leaves no batch")))
-            }
-            batches => Ok(batches),
-        }
-    }
-
-    /// A batch, on the device.
-    pub fn batch(&self, address: &BatchAddress) -> Result<Batch> {
-        self.to_device(self.data.batch(address).map_err(|error| self.assembly.blame("data", error))?)
-    }
-
-    pub fn to_device(&self, batch: Batch) -> Result<Batch> {
-        batch.try_map(|tensor| self.accelerator.to_device(tensor))
-    }
-
-    /// Scores a split, unless `gives_up`, which is asked between batches, says to stop.
-    pub fn score(&self, split: Split, gives_up: impl Fn() -> bool) -> Result<Option<Metrics>> {
-        let mut totals = Totals::default();
-        for index in 0..self.some_batches(split)? {
-            if gives_up() {
-                return Ok(None);
-            }
-            let batch = self.batch(&BatchAddress::new(split, 0, index))?;
-            self.accelerator.seed(sconce_plugin::random::derive(
-                self.assembly.facts.seed,
-                "score",
-                &[index as u64],
-            ))?;
-            totals.add(&self.strategy.evaluate(&batch)?, batch.len(), &self.accelerator)?;
-        }
-        let mut metrics = totals.metrics(split);
-        metrics.insert(format!("{split}_count"), totals.examples() as f64);
-        Ok(Some(metrics))
-    }
-
-    /// The model's outputs for a batch, on the CPU.
-    pub fn outputs(&self, batch: &Batch) -> Result<Tensors> {
-        let mut outputs = self.strategy.predict(batch)?;
-        outputs.try_map(|tensor| self.accelerator.to_host(tensor))?;
-        if let Some((name, tensor)) =
-            outputs.iter().find(|(_, tensor)| tensor.shape().first() != Some(&batch.len()))
-        {
-            return Err(Error::failure(format!(
-                "the model's output `{name}` is {tensor:?}, for {} examples",
-                batch.len()
-            )));
-        }
-        Ok(outputs)
     }
 }
 

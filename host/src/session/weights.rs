@@ -16,7 +16,11 @@ pub fn freeze(declarations: &mut [Declaration], patterns: &[Pattern]) -> Result<
             &format!("freeze.{index}"),
             declarations.iter().map(|declared| declared.name.as_str()),
         )?;
-        declarations.iter_mut().for_each(|declared| declared.trainable &= !pattern.matches(&declared.name));
+        for declared in
+            declarations.iter_mut().filter(|declared| declared.trainable && pattern.matches(&declared.name))
+        {
+            (declared.trainable, declared.frozen) = (false, true);
+        }
     }
     Ok(())
 }

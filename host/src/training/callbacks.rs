@@ -12,6 +12,8 @@ pub struct Asked {
     pub stop: Option<String>,
 }
 
+/// Only rank 0 has any.
+#[derive(Default)]
 pub struct Callbacks {
     /// Each with its section and its key.
     listed: Vec<(String, String, Handle<dyn Callback>)>,

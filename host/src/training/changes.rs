@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use sconce_plugin::{Dataset, Error, Result};
+use sconce_plugin::options::list;
+use sconce_plugin::{Dataset, Error, Result, Split, Task};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -93,6 +94,47 @@ pub fn warn(record: &Record, config: &Config, dataset: &Dataset, stamp: &Stamp) 
     lines.extend(others.iter().map(|line| format!("  {line}")));
     if !lines.is_empty() {
         tracing::warn!("the run goes on, with changes since its checkpoint:\n{}", lines.join("\n"));
+    }
+}
+
+/// Warns of what would make a checkpoint's scores mean something else than they did.
+pub fn warn_before_scoring(record: &Record, config: &Config, dataset: &Dataset) {
+    let mut lines = differences(&record.config, config.values());
+    lines.retain(|line| line.starts_with("model.") || line.starts_with("seed:"));
+    if dataset.splits.contains_key(&Split::Train) && record.fingerprint != dataset.fingerprint {
+        lines.push("the content of the data".to_owned());
+    }
+    if !lines.is_empty() {
+        let mixes = lines.iter().any(|line| !line.starts_with("model."));
+        let risk = if mixes { ", so a random split may now score rows that were trained on" } else { "" };
+        tracing::warn!("this is not what the checkpoint was trained with{risk}:\n  {}", lines.join("\n  "));
+    }
+}
+
+/// Warns where weights fit by their shapes, but were trained on inputs or classes in another order.
+pub fn warn_of_inputs(record: &Record, dataset: &Dataset) {
+    for (name, input) in &dataset.schema.inputs {
+        let Some(old) = record.schema.inputs.get(name).filter(|old| old.shape == input.shape) else {
+            continue;
+        };
+        if let Some((place, (was, is))) =
+            old.fields.iter().zip(&input.fields).enumerate().find(|(_, (was, is))| was != is)
+        {
+            tracing::warn!(
+                "the weights of `init_from` were trained with `{was}` as input {place}, which is now `{is}`"
+            );
+        }
+    }
+    if let (Task::Classification { classes: was }, Task::Classification { classes: is }) =
+        (&record.schema.task, &dataset.schema.task)
+        && was.len() == is.len()
+        && was != is
+    {
+        tracing::warn!(
+            "the weights of `init_from` were trained for the classes {}, which are now {}",
+            list(was),
+            list(is)
+        );
     }
 }
 

@@ -7,6 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::plan::Plan;
 use super::progress::Progress;
+use crate::logs;
 use crate::terminal::{self, figure};
 
 const BETWEEN_DRAWS: Duration = Duration::from_millis(100);
@@ -26,9 +27,7 @@ impl Display {
             io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|name| name != "dumb");
         let bar = (is_enabled && can_draw).then(|| {
             let (bar, template) = match plan.total_steps() {
-                Some(steps) => {
-                    (ProgressBar::new(steps), "{prefix} {bar:24} {pos}/{len} ({eta} left) {wide_msg}")
-                }
+                Some(steps) => (ProgressBar::new(steps), "{prefix} {wide_bar} {pos}/{len} {eta} {msg}"),
                 None => (ProgressBar::no_length(), "{prefix} step {pos} {wide_msg}"),
             };
             let style =
@@ -58,15 +57,19 @@ impl Display {
         match &self.bar {
             Some(bar) => {
                 bar.set_prefix(epoch);
-                bar.set_message(metrics.join("  "));
+                // With the third, the line would not fit in 80 columns.
+                bar.set_message(metrics[..metrics.len().min(2)].join(" "));
                 bar.set_position(progress.step);
             }
-            None => terminal::say(format!(
-                "{epoch}  step {}{}  {}",
-                progress.step,
-                of(self.plan.total_steps()),
-                metrics.join("  ")
-            )),
+            None => logs::tell(
+                "INFO",
+                format!(
+                    "{epoch}  step {}{}  {}",
+                    progress.step,
+                    of(self.plan.total_steps()),
+                    metrics.join("  ")
+                ),
+            ),
         }
     }
 }

@@ -16,20 +16,19 @@ use display::Display;
 use plan::Plan;
 use progress::Progress;
 use sconce_plugin::{Error, Result, Split};
+use serde::{Deserialize, Serialize};
 use step::Stepper;
 use summary::{Status, Summary};
 
 use crate::checkpoint::store::{self, Store};
 use crate::checkpoint::{Record, Snapshot};
-use crate::config::resolve::SECTIONS;
-use crate::files;
-use crate::run_folder::{CHECKPOINTS, Existing, RunFolder, SUMMARY};
-use crate::session::assembly::Assembly;
-use crate::session::{Job, Session};
+use crate::ranks::Done;
+use crate::run_folder::{CHECKPOINTS, Existing, RunFolder};
+use crate::session::{Job, Rig, Session};
 use crate::signals::Signals;
 
 /// What the caller of a fit chooses, beyond the config.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Manner {
     pub existing: Existing,
     pub catches_signals: bool,
@@ -37,36 +36,50 @@ pub struct Manner {
     pub tests_best: bool,
 }
 
-/// A run that got as far as its loop.
-pub struct Outcome {
-    pub summary: Summary,
-    /// Its last state, or what made it fail.
-    pub end: Result<Snapshot>,
-}
-
-/// Trains. An error here comes before anything in the run folder has changed.
-pub fn fit(job: &Job, manner: Manner) -> Result<Outcome> {
-    let mut assembly = job.assemble(&SECTIONS.map(|(section, _)| section))?;
-    let mut folder = RunFolder::claim(&assembly.resolved, manner.existing)?;
-    let mut start = job.start.clone();
-    if manner.existing == Existing::Resume && start.as_ref().is_none_or(|start| start.record.is_none()) {
-        start = store::latest(&folder.path).map(|path| Snapshot::read(&path)).transpose()?.or(start);
+/// Trains, as one rank. Only rank 0 touches the run folder, and an error here comes before it has.
+pub fn fit(mut rig: Rig, job: &Job, manner: Manner) -> Result<Done> {
+    let (world, mut start) = (rig.world.clone(), job.start.clone());
+    let mut folder =
+        (world.rank == 0).then(|| RunFolder::claim(&rig.assembly.resolved, manner.existing)).transpose()?;
+    let run = world.gather(folder.as_ref().map(|folder| folder.path.clone()))?.remove(0).unwrap_or_default();
+    if folder.is_some()
+        && manner.existing == Existing::Resume
+        && start.as_ref().is_none_or(|start| start.record.is_none())
+    {
+        start = store::latest(&run).map(|path| Snapshot::read(&path)).transpose()?.or(start);
     }
-    assembly.facts.run_folder = Some(folder.path.clone());
-    let mut training = Training::new(assembly, start.as_ref())?;
-    drop(start);
+    rig.assembly.facts.run_folder = Some(run.clone());
+    let mut training = Training::new(rig, world.share(start)?.as_ref())?;
 
-    let signals = if manner.catches_signals { Signals::catch()? } else { Signals::default() };
-    folder.begin(&training.session.assembly.resolved.config)?;
-    let mut ending = training.train(&folder.path, &signals);
-    let end = ending.clone().and_then(|_| training.snapshot());
+    let signals = if manner.catches_signals { Signals::catch(job.owns_process)? } else { Signals::default() };
+    // Once every rank has come this far, none can still refuse the run.
+    world.gather(())?;
+    folder.iter_mut().try_for_each(|folder| folder.begin(&training.session.assembly.resolved.config))?;
+    let mut ending = training.train(&run, &signals);
+    let snapshot = ending.clone().and_then(|_| training.snapshot());
     if manner.tests_best && matches!(ending, Ok(None)) {
-        ending = training.test_best(&folder.path, &signals);
+        ending = training.test_best(&run, &signals);
     }
-    let summary = training.summary(&folder.path, &ending);
-    let written =
-        files::replace(&folder.path.join(SUMMARY), &(serde_json::to_string_pretty(&summary)? + "\n"));
-    Ok(Outcome { summary, end: ending.and(written).and(end) })
+    let mut peaks = vec![summary::peak_memory()];
+    let ending = ending.and_then(|signal| {
+        peaks = world.gather(peaks[0])?;
+        snapshot.clone().map(|_| signal)
+    });
+    let ending =
+        ending.map_err(|error| world.finish(Some(error.clone())).map_or(error, |failure| failure.cause));
+
+    let summary = training.summary(&run, &ending, peaks);
+    let written = match (&folder, &ending) {
+        (Some(folder), Err(error)) if error.is_input() && folder.take_back()? => return Err(error.clone()),
+        (Some(folder), _) => folder.end(&summary),
+        (None, _) => Ok(()),
+    };
+    Ok(Done {
+        summary: Some(summary),
+        snapshot: snapshot.ok(),
+        failure: ending.and(written).err(),
+        ..Done::default()
+    })
 }
 
 /// All the components of a fit, and where it stands.
@@ -80,10 +93,12 @@ pub struct Training {
 
 impl Training {
     /// Makes and restores everything, and writes nothing.
-    pub fn new(assembly: Assembly, start: Option<&Snapshot>) -> Result<Self> {
+    pub fn new(rig: Rig, start: Option<&Snapshot>) -> Result<Self> {
         let record = start.and_then(|start| start.record.as_ref());
-        record.iter().try_for_each(|record| changes::refuse_in_config(record, &assembly.resolved.config))?;
-        let mut session = Session::open(assembly, &[Split::Train, Split::Val, Split::Test], start)?;
+        record
+            .iter()
+            .try_for_each(|record| changes::refuse_in_config(record, &rig.assembly.resolved.config))?;
+        let mut session = Session::open(rig, &[Split::Train, Split::Val, Split::Test], start)?;
         let options = &session.assembly.resolved.trainer;
         let plan =
             Plan::new(options, &session.dataset).map_err(|error| session.assembly.blame("trainer", error))?;
@@ -101,7 +116,11 @@ impl Training {
         }
         let stepper = Stepper::new(&mut session, plan.total_steps())?;
         session.assembly.facts.validates = plan.val_batches > 0;
-        let callbacks = Callbacks::new(&mut session.assembly)?;
+        let callbacks = if session.world.rank == 0 {
+            Callbacks::new(&mut session.assembly)?
+        } else {
+            Callbacks::default()
+        };
 
         let mut training = Self { session, plan, stepper, callbacks, progress: Progress::default() };
         start.zip(record).map_or(Ok(()), |(start, record)| training.resume(start, record))?;
@@ -117,7 +136,9 @@ impl Training {
         {
             assembly.restore(&section, Some(start))?;
         }
-        changes::warn(record, config, dataset, &self.stepper.rate.stamp(record.progress.step)?);
+        if self.session.world.rank == 0 {
+            changes::warn(record, config, dataset, &self.stepper.rate.stamp(record.progress.step)?);
+        }
         (self.progress, self.callbacks.retention) = (record.progress.clone(), record.retention.clone());
         self.progress.stopped.take_if(|_| changes::lifts_stop(record, config, &self.plan));
         tracing::info!("resuming after step {}, from {}", record.progress.step, start.source);
@@ -127,9 +148,11 @@ impl Training {
     /// Returns the signal that interrupted it, if one did.
     fn train(&mut self, run: &Path, signals: &Signals) -> Result<Option<i32>> {
         let options = &self.session.assembly.resolved.trainer;
-        let store =
-            options.enable_checkpointing.then(|| Store::open(run, &self.callbacks.retention)).transpose()?;
-        let display = Display::new(options.enable_progress_bar, self.plan, &self.progress);
+        let is_first = self.session.world.rank == 0;
+        let store = (is_first && options.enable_checkpointing)
+            .then(|| Store::open(run, &self.callbacks.retention))
+            .transpose()?;
+        let display = Display::new(is_first && options.enable_progress_bar, self.plan, &self.progress);
         run::Loop { training: self, store, signals, display }.run()
     }
 
@@ -138,13 +161,14 @@ impl Training {
             return Ok(None);
         }
         let retention = &self.callbacks.retention;
-        if self.session.assembly.resolved.trainer.enable_checkpointing
-            && retention.best_folder() != retention.last
-        {
-            self.session.load(&Snapshot::read(&store::locate(run, "best")?)?)?;
-        }
+        let Session { world, assembly, .. } = &self.session;
+        let is_earlier = world.rank == 0
+            && assembly.resolved.trainer.enable_checkpointing
+            && retention.best_folder() != retention.last;
+        let best = is_earlier.then(|| Snapshot::read(&store::locate(run, "best")?)).transpose()?;
+        world.share(best)?.iter().try_for_each(|best| self.session.load(best))?;
         let Some(metrics) = self.session.score(Split::Test, || signals.received().is_some())? else {
-            return Ok(signals.received());
+            return Ok(world.gather(signals.received())?.into_iter().flatten().next());
         };
         self.progress.running.latest.extend(metrics);
         Ok(None)
@@ -164,7 +188,12 @@ impl Training {
         Ok(Snapshot { record: Some(record), ..self.session.snapshot()? })
     }
 
-    fn summary(&self, run: &Path, ending: &Result<Option<i32>, Error>) -> Summary {
+    fn summary(
+        &self,
+        run: &Path,
+        ending: &Result<Option<i32>, Error>,
+        peak_memory_bytes: Vec<u64>,
+    ) -> Summary {
         let progress = &self.progress;
         let (status, reason, signal) = match ending {
             Err(error) => (Status::Failed, Some(error.message().to_owned()), None),
@@ -180,13 +209,13 @@ impl Training {
             output: run.to_owned(),
             global_step: progress.step,
             epoch: progress.epoch,
-            world_size: 1,
+            world_size: self.session.world.size,
             steps_per_second: if progress.step == 0 {
                 0.0
             } else {
                 progress.step as f64 / progress.seconds.stepping()
             },
-            peak_memory_bytes: vec![summary::peak_memory()],
+            peak_memory_bytes,
             metrics: progress.running.latest.clone(),
             lr_sum: progress.lr_sum,
             best_checkpoint: best.canonicalize().ok(),

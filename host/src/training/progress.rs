@@ -1,5 +1,6 @@
 //! Where a run stands: all that the loop needs in order to go on.
 
+use sconce_plugin::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
 use crate::metrics::{Metrics, Totals};
@@ -47,6 +48,14 @@ pub struct Running {
     pub latest: Metrics,
     pub train_curve: Curve,
     pub val_curve: Curve,
+}
+
+impl Running {
+    pub fn to_tensor(&self) -> Result<Tensor> {
+        let bytes = postcard::to_allocvec(self)?;
+        let len = bytes.len();
+        Tensor::from_vec(bytes, &[len])
+    }
 }
 
 /// Where the time went.

@@ -12,7 +12,7 @@ use crate::signals::Signals;
 
 pub struct Loop<'a> {
     pub training: &'a mut Training,
-    /// None when checkpoints are off.
+    /// None when checkpoints are off, and on every rank but the first.
     pub store: Option<Store>,
     pub signals: &'a Signals,
     pub display: Display,
@@ -31,12 +31,15 @@ impl Loop<'_> {
             if let Some(taken) = unclosed {
                 self.close(taken)?;
             }
-            let Training { callbacks, progress, plan, .. } = &mut *self.training;
-            let asked = std::mem::take(&mut callbacks.asked);
-            progress.stopped = progress.stopped.take().or(asked.stop);
+            let Training { callbacks, progress, plan, session, .. } = &mut *self.training;
+            let (asked, mut clock) = (std::mem::take(&mut callbacks.asked), Clock::start());
+            // Whatever any rank has heard, all act on after the same step.
+            let heard = session.world.gather((asked.stop, self.signals.received()))?;
+            progress.seconds.communication += if session.world.size > 1 { clock.lap() } else { 0.0 };
+            let signal = heard.iter().find_map(|(_, signal)| *signal);
+            progress.stopped = progress.stopped.take().or(heard.into_iter().find_map(|(stop, _)| stop));
             let is_done =
                 progress.unclosed.is_none() && (progress.stopped.is_some() || plan.is_over(progress));
-            let signal = self.signals.received();
             if asked.save || is_done || signal.is_some() {
                 self.save()?;
             }

@@ -4,15 +4,15 @@ use std::ops::Range;
 use std::time::Instant;
 
 use sconce_plugin::options::list;
-use sconce_plugin::{BatchAddress, Error, Handle, Optimizer, Parameter, Result, Schedule, Split, Tensor};
+use sconce_plugin::{Error, Handle, Optimizer, Parameter, Result, Schedule, Split, Tensor};
 use serde_json::Value;
 
 use super::changes::Stamp;
 use super::progress::Progress;
 use crate::config::settings::Clip;
 use crate::metrics::Totals;
-use crate::session::Session;
 use crate::session::assembly::Assembly;
+use crate::session::{Session, Share};
 
 /// What PyTorch adds to the norm that it clips by.
 const NORM_EPSILON: f64 = 1e-6;
@@ -90,24 +90,34 @@ impl Stepper {
         let mut clock = Clock::start();
         let (seconds, number) = (&mut progress.seconds, progress.step + 1);
         let batches =
-            window.map(|index| session.batch(&BatchAddress::new(Split::Train, progress.epoch, index)));
+            window.map(|index| session.batch(&session.address(Split::Train, progress.epoch, index)));
         let batches = batches.collect::<Result<Vec<_>>>()?;
         seconds.data += clock.lap();
 
-        let weight: f64 = batches.iter().map(|batch| batch.global_weight()).sum();
-        let scale = if weight > 0.0 { weight.recip() } else { 0.0 };
+        let mut share = Share::default();
+        batches.iter().for_each(|batch| share.weigh(batch));
+        let scale = if share.global_weight > 0.0 { share.global_weight.recip() } else { 0.0 };
         let output = session.strategy.train_step(progress.step, &batches, scale)?;
-        let mut totals = Totals::default();
-        totals.add(&output.metrics, batches.iter().map(|batch| batch.len()).sum(), &session.accelerator)?;
+        share.totals.add(
+            &output.metrics,
+            batches.iter().map(|batch| batch.len()).sum(),
+            &session.accelerator,
+        )?;
         seconds.backward += output.backward.as_secs_f64();
-        seconds.communication += output.communication.as_secs_f64();
         seconds.forward += clock.lap() - (output.backward + output.communication).as_secs_f64();
+        let Share { totals, weight, global_weight } = session.pool(share)?;
+        seconds.communication +=
+            output.communication.as_secs_f64() + if session.world.size > 1 { clock.lap() } else { 0.0 };
         if let Some(loss) = totals.loss().filter(|loss| !loss.is_finite()) {
             return Err(diverged(format!("the training loss is {loss} at step {number}")));
         }
 
         let lr = self.rate.at(progress.step)?;
         self.hand_out(session, output.gradients, totals.examples() > 0, number)?;
+        // Where examples were skipped, the gradient is the mean over the rest.
+        if weight > 0.0 && weight < global_weight * (1.0 - 1e-6) {
+            session.accelerator.scale(&self.gradients(), global_weight / weight)?;
+        }
         let factor = self.clip(session, number)?;
         self.optimizer
             .step(&self.trainable, lr, factor)
@@ -150,6 +160,10 @@ impl Stepper {
         ))
     }
 
+    fn gradients(&self) -> Vec<Tensor> {
+        self.trainable.iter().filter_map(Parameter::gradient).cloned().collect()
+    }
+
     /// Returns the factor that is left for the optimizer to apply.
     fn clip(&self, session: &Session, step: u64) -> Result<f64> {
         let options = &session.assembly.resolved.trainer;
@@ -157,7 +171,7 @@ impl Stepper {
         if limit == 0.0 {
             return Ok(1.0);
         }
-        let gradients: Vec<_> = self.trainable.iter().filter_map(Parameter::gradient).cloned().collect();
+        let gradients = self.gradients();
         if options.gradient_clip_algorithm == Clip::Value {
             return session.accelerator.clamp(&gradients, limit).map(|()| 1.0);
         }
@@ -183,7 +197,7 @@ impl Stepper {
 
 pub fn diverged(what: String) -> Error {
     Error::failure(what).with_help(
-        "the last checkpoint is untouched; try a lower `optimizer.lr`, or `trainer.gradient_clip_val`",
+        "nothing was saved from this step; try a lower `optimizer.lr`, or `trainer.gradient_clip_val`",
     )
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
 use super::progress::Seconds;
@@ -24,7 +24,7 @@ pub enum Status {
 }
 
 /// The content of a run's `summary.json`. Counts and times cover the whole run, across resumes.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
     /// How it ended.
@@ -48,7 +48,7 @@ pub struct Summary {
     /// The most resident memory of each rank's process.
     pub peak_memory_bytes: Vec<u64>,
     /// The last epoch's training metrics, the last validation's, and those of the test, if one ran.
-    #[serde(serialize_with = "with_whole_counts")]
+    #[serde(serialize_with = "with_whole_counts", deserialize_with = "with_nans")]
     pub metrics: Metrics,
     /// The learning rate actually spent: its sum over the steps taken.
     pub lr_sum: f64,
@@ -60,6 +60,12 @@ pub struct Summary {
 
 fn with_whole_counts<S: Serializer>(metrics: &Metrics, serializer: S) -> Result<S::Ok, S::Error> {
     metrics_json(metrics).serialize(serializer)
+}
+
+/// JSON has null where a metric is not finite.
+fn with_nans<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Metrics, D::Error> {
+    let metrics = std::collections::BTreeMap::<String, Option<f64>>::deserialize(deserializer)?;
+    Ok(metrics.into_iter().map(|(name, value)| (name, value.unwrap_or(f64::NAN))).collect())
 }
 
 /// Counts are written as integers.

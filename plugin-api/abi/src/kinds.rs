@@ -5,8 +5,8 @@ use std::ffi::c_void;
 use abi_stable::{StableAbi, sabi_trait};
 
 use crate::{
-    ComponentRef, DlDataType, DlDevice, NamedTensor, Outcome, RCowStr, ROption, RSlice, RStr, RString, RVec,
-    Tensor,
+    CollectivesRef, ComponentRef, DlDataType, DlDevice, Error, NamedTensor, Outcome, RCowStr, ROption,
+    RSlice, RStr, RString, RVec, Tensor,
 };
 
 /// A borrowed closure that any thread may call, and that does not unwind.
@@ -100,6 +100,15 @@ pub struct Loss {
     pub metrics: RVec<Metric>,
 }
 
+/// A borrowed closure that takes a parameter's position and its gradient. Any thread may call it, and it does
+/// not unwind.
+#[repr(C)]
+#[derive(StableAbi, Clone, Copy)]
+pub struct Ready {
+    pub closure: *const c_void,
+    pub call: unsafe extern "C" fn(*const c_void, usize, Tensor),
+}
+
 #[sabi_trait]
 pub trait Model: Send + Sync {
     /// A JSON array of declarations.
@@ -116,7 +125,7 @@ pub trait Model: Send + Sync {
     ) -> Outcome<RVec<Tensor>>;
     fn loss(&self, batch: &Batch, inputs: RSlice<'_, Tensor>, training: bool) -> Outcome<Loss>;
     fn outputs(&self, batch: &Batch, inputs: RSlice<'_, Tensor>) -> Outcome<RVec<NamedTensor>>;
-    fn backward(&self, loss: &Tensor, scale: f64) -> Outcome<()>;
+    fn backward(&self, loss: &Tensor, scale: f64, ready: ROption<Ready>) -> Outcome<()>;
     #[sabi(last_prefix_field)]
     fn take_gradients(&self) -> Outcome<RVec<ROption<Tensor>>>;
 }
@@ -132,6 +141,13 @@ pub struct StepOutput {
 
 #[sabi_trait]
 pub trait Strategy: Send + Sync {
+    /// 0 nothing, 1 the peers of this process, 2 every rank.
+    fn starts(&self) -> Outcome<u32>;
+    /// Takes the means to start a rank, and returns this process's role, both as JSON.
+    fn launch(&self, launch: RStr<'_>) -> Outcome<RString>;
+    fn collectives(&self) -> Outcome<ROption<CollectivesRef>>;
+    fn supervise(&self, should_stop: bool) -> Outcome<bool>;
+    fn finish(&self, failure: ROption<Error>) -> Outcome<ROption<Error>>;
     /// `declarations` is a JSON array.
     fn prepare(&self, model: ComponentRef, declarations: RStr<'_>) -> Outcome<RVec<Parameter>>;
     fn train_step(&self, step: u64, batches: RSlice<'_, Batch>, scale: f64) -> Outcome<StepOutput>;

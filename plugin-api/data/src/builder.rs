@@ -264,7 +264,9 @@ impl Builder<'_> {
     fn not_a_number(&self, row: usize, column: usize, text: &str) -> Error {
         let readable =
             |decimal| NumberFormat::Known { decimal, grouped: true }.parse(text.as_bytes()).is_some();
-        let help = if readable(b'.') || readable(b',') {
+        let help = if text == self.table.columns[column].name {
+            "this row repeats the header: remove it"
+        } else if readable(b'.') || readable(b',') {
             "say which is the decimal mark with `decimal = \".\"` or `decimal = \",\"`"
         } else {
             "correct the cell, or list it in `na_values`; or list the column in `categorical` or `exclude`"

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::boundary::receive;
-use crate::{Accelerator, Error, Handle, Kind, Result, Sampler, Schema};
+use crate::{Accelerator, Collectives, Error, Handle, Kind, Result, Sampler, Schema, Strategy};
 
 /// A component that a config can name.
 pub trait Component: Sized + 'static {
@@ -85,6 +85,11 @@ impl Context {
     /// The run's accelerator.
     pub fn accelerator(&self) -> Result<Handle<dyn Accelerator>> {
         self.earlier("accelerator")?.ok_or_else(|| not_yet("the accelerator"))
+    }
+
+    /// The group of all the job's ranks, if there are several. Callbacks must not use it: only rank 0 has them.
+    pub fn collectives(&self) -> Result<Option<Collectives>> {
+        self.earlier::<dyn Strategy>("strategy")?.map_or(Ok(None), |strategy| strategy.collectives())
     }
 
     /// The config's `[sampler]`.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use sconce_abi as abi;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -126,5 +127,19 @@ impl fmt::Display for Error {
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+/// So that one process can tell another what went wrong.
+impl Serialize for Error {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.is_input(), self.message(), self.0.help.as_str()).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Error {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (bad_input, message, help) = <(bool, String, String)>::deserialize(deserializer)?;
+        Ok(Self::new(bad_input, message).with_help(help))
     }
 }

@@ -6,9 +6,11 @@
 
 pub mod batching;
 mod boundary;
+mod collectives;
 mod context;
 mod error;
 mod kinds;
+pub mod launcher;
 pub mod options;
 mod parameter;
 pub mod random;
@@ -18,6 +20,7 @@ mod state;
 mod tensor;
 
 pub use boundary::{Extension, Handle, Kind, StableAbi};
+pub use collectives::{Collectives, Operation, ProcessGroup, Reduce, Work};
 pub use context::{Component, Context};
 pub use error::{Error, Result};
 pub use kinds::*;
@@ -31,6 +34,7 @@ pub use {half, serde_json, tracing};
 /// What the host, the macros and the other `plugin-api` crates need. Not for plugins; it may change.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::boundary::catch;
     pub use crate::boundary::logs::level_code;
     pub use crate::boundary::registration::{Registration, join, joined_len, registered};
     pub use crate::context::Facts;

@@ -37,12 +37,22 @@ pub struct Declaration {
     pub init: Init,
     /// False for buffers, such as running statistics, and for frozen parameters.
     pub trainable: bool,
+    /// Whether the config froze it. Unlike a buffer, it then never changes.
+    #[serde(default)]
+    pub frozen: bool,
 }
 
 impl Declaration {
     /// A trainable `float32` parameter.
     pub fn new(name: impl Into<String>, shape: &[usize], init: Init) -> Self {
-        Self { name: name.into(), shape: shape.to_vec(), dtype: DType::F32, init, trainable: true }
+        Self {
+            name: name.into(),
+            shape: shape.to_vec(),
+            dtype: DType::F32,
+            init,
+            trainable: true,
+            frozen: false,
+        }
     }
 
     /// The number of its elements.

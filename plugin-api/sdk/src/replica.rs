@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::random::derive;
 use crate::{
-    Accelerator, Batch, DType, Declaration, Error, Handle, Init, Metric, Model, Parameter, Result,
+    Accelerator, Batch, DType, Declaration, Error, Handle, Init, Metric, Model, Parameter, Ready, Result,
     StepOutput, Tensor, Tensors,
 };
 
@@ -56,20 +56,25 @@ impl Replica {
 
     /// Runs forward and backward on each batch, and takes the summed gradients. Empty batches are skipped.
     ///
-    /// `data_rank` keeps the dropout masks of ranks apart.
+    /// `data_rank` keeps the dropout masks of ranks apart. `ready` hears of gradients in the last backward pass.
     pub fn train_step(
         &self,
         step: u64,
         batches: &[Batch],
         scale: f64,
         data_rank: usize,
+        ready: Option<Ready<'_>>,
     ) -> Result<StepOutput> {
+        let last = batches.iter().rposition(|batch| !batch.is_empty());
         let mut output = StepOutput::default();
         for (position, batch) in batches.iter().enumerate().filter(|(_, batch)| !batch.is_empty()) {
             self.accelerator.seed(derive(self.seed, "step", &[step, position as u64, data_rank as u64]))?;
             let loss = self.model.loss(batch, &self.forward(batch, true)?, true)?;
             let start = Instant::now();
-            self.model.backward(&loss.sum, scale)?;
+            match ready.filter(|_| Some(position) == last) {
+                Some(ready) => self.model.backward_reporting(&loss.sum, scale, ready)?,
+                None => self.model.backward(&loss.sum, scale)?,
+            }
             output.backward += start.elapsed();
             output.metrics.push(Metric::mean("loss", loss.sum, batch.weight()));
             output.metrics.extend(loss.metrics);

@@ -14,6 +14,9 @@ pub struct Input {
     pub shape: Vec<usize>,
     /// The type of its elements.
     pub dtype: DType,
+    /// What each element stands for, in order, if the data module says.
+    #[serde(default)]
+    pub fields: Vec<String>,
 }
 
 /// What is to be predicted. A batch holds it as `y`, with an optional `weight` for each example.
@@ -58,7 +61,7 @@ impl Schema {
     /// Adds an input; `shape` is that of one example.
     #[must_use]
     pub fn with_input(mut self, name: &str, shape: &[usize], dtype: DType) -> Self {
-        self.inputs.insert(name.to_owned(), Input { shape: shape.to_vec(), dtype });
+        self.inputs.insert(name.to_owned(), Input { shape: shape.to_vec(), dtype, fields: Vec::new() });
         self
     }
 

@@ -1,4 +1,4 @@
-// A node of the autograd graph whose backward pass is written in Rust. src/function.rs declares it.
+// Rust in the backward pass: nodes of the graph, and gradient hooks. src/function.rs declares them.
 
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
@@ -48,6 +48,22 @@ struct SconceBackward : torch::autograd::Node {
   Backward backward;
 };
 
+using Ready = void (*)(const void *closure, size_t parameter, at::Tensor *gradient);
+
+struct Hook : torch::autograd::PostAccumulateGradHook {
+  Hook(const void *closure, Ready ready, size_t position) : closure(closure), ready(ready), position(position) {}
+
+  void operator()(const at::Tensor &parameter) override {
+    if (parameter.grad().defined() && parameter.grad().layout() == at::kStrided) {
+      ready(closure, position, new at::Tensor(parameter.grad()));
+    }
+  }
+
+  const void *closure;
+  Ready ready;
+  size_t position;
+};
+
 } // namespace
 
 extern "C" {
@@ -68,6 +84,16 @@ char *sconce_record(const at::Tensor *const *inputs, size_t count, const at::Ten
       std::shared_ptr<SconceBackward> node(new SconceBackward(std::move(held), backward), torch::autograd::deleteNode);
       node->set_next_edges(std::move(edges));
       torch::autograd::set_history(*output, node);
+    }
+  });
+}
+
+// A parameter has one slot for such a hook. With no `ready`, the slot is cleared.
+char *sconce_hook(const at::Tensor *parameter, size_t position, const void *closure, Ready ready) {
+  return guarded([&] {
+    if (parameter->requires_grad()) {
+      auto hook = ready == nullptr ? nullptr : std::make_unique<Hook>(closure, ready, position);
+      torch::autograd::impl::set_post_acc_grad_hooks(*parameter, std::move(hook));
     }
   });
 }

@@ -1,4 +1,4 @@
-//! Puts kernels that are written in Rust under autograd, through `shim/function.cpp`.
+//! Puts Rust in the backward pass, as kernels and as gradient hooks, through `shim/function.cpp`.
 
 #![allow(unsafe_code)]
 
@@ -6,15 +6,24 @@ use std::ffi::{CString, c_char, c_void};
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 
-use sconce_plugin::Result;
+use sconce_plugin::{Ready, Result};
 use tch::Tensor;
 
+use crate::IntoHandle;
 use crate::shim::check;
 
 type Backward =
     unsafe extern "C" fn(*mut c_void, *const c_void, *const bool, *mut *mut c_void) -> *const c_char;
 
+type Hook = unsafe extern "C" fn(*const c_void, usize, *mut c_void);
+
 unsafe extern "C" {
+    fn sconce_hook(
+        parameter: *const c_void,
+        position: usize,
+        closure: *const c_void,
+        hook: Option<Hook>,
+    ) -> *mut c_char;
     fn sconce_record(
         inputs: *const *const c_void,
         count: usize,
@@ -92,4 +101,29 @@ where
         ))?
     };
     Ok(output)
+}
+
+/// Runs `pass`, and tells `ready` of each parameter's gradient as soon as it is accumulated.
+pub(crate) fn reporting(
+    parameters: &[Tensor],
+    ready: Ready<'_>,
+    pass: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    unsafe extern "C" fn hook(ready: *const c_void, position: usize, gradient: *mut c_void) {
+        // SAFETY: the pointer is to `ready` below, which outlives the hooks, and the shim gives up a new tensor.
+        let (ready, gradient) = unsafe { (*ready.cast::<Ready<'_>>(), Tensor::from_ptr(gradient.cast())) };
+        ready(position, gradient.into_handle());
+    }
+
+    let set = |hook: Option<Hook>| {
+        parameters.iter().enumerate().try_for_each(|(position, parameter)| {
+            // SAFETY: the tensor is live, and every hook is cleared before `ready` ends, since `pass` is only
+            // a call into the shim and does not unwind.
+            unsafe {
+                check(sconce_hook(parameter.as_ptr().cast(), position, ptr::from_ref(&ready).cast(), hook))
+            }
+        })
+    };
+    let passed = set(Some(hook)).and_then(|()| pass());
+    set(None).and(passed)
 }

@@ -3,6 +3,7 @@
 //! A library that links this crate says so in its record, and the host loads libtorch before it. Use the
 //! re-exported [`tch`], so that the versions agree.
 
+pub mod c10d;
 mod convert;
 pub mod cpu;
 mod function;

@@ -1,11 +1,11 @@
 //! Models written on tch, with parameters that a strategy supplies.
 
 use sconce_plugin::{
-    Batch, Component, Context, Declaration, Description, Error, Loss, Model, Parameter, Result, Tensor,
-    Tensors,
+    Batch, Component, Context, Declaration, Description, Error, Loss, Model, Parameter, Ready, Result,
+    Tensor, Tensors,
 };
 
-use crate::{IntoHandle, ToTorch, shim, torch_error};
+use crate::{IntoHandle, ToTorch, function, shim, torch_error};
 
 /// The parameters of a [`Network`], in the order of their declarations.
 pub type Weights = [tch::Tensor];
@@ -104,6 +104,10 @@ impl<N: Network> Model for Torch<N> {
 
     fn backward(&mut self, loss: &Tensor, scale: f64) -> Result<()> {
         backward(loss, scale)
+    }
+
+    fn backward_reporting(&mut self, loss: &Tensor, scale: f64, ready: Ready<'_>) -> Result<()> {
+        function::reporting(&self.weights, ready, || backward(loss, scale))
     }
 
     fn take_gradients(&mut self) -> Result<Vec<Option<Tensor>>> {

@@ -38,15 +38,20 @@ unsafe extern "C" {
 ///
 /// `message` must be what a shim function returned.
 pub(crate) unsafe fn check(message: *mut c_char) -> Result<()> {
-    if message.is_null() {
-        return Ok(());
-    }
-    // SAFETY: the shim made this string with `strdup`, and gave it up.
-    unsafe {
-        let error = Error::failure(CStr::from_ptr(message).to_string_lossy());
-        free(message.cast());
-        Err(error)
-    }
+    // SAFETY: the caller's promise is the same.
+    unsafe { take_text(message) }.map_or(Ok(()), |text| Err(Error::failure(text)))
+}
+
+/// # Safety
+///
+/// `text` must be null, or a string that the shim made with `strdup` and gave up.
+pub(crate) unsafe fn take_text(text: *mut c_char) -> Option<String> {
+    // SAFETY: the string is read, and then freed once.
+    (!text.is_null()).then(|| unsafe {
+        let owned = CStr::from_ptr(text).to_string_lossy().into_owned();
+        free(text.cast());
+        owned
+    })
 }
 
 struct TorchStorage(tch::Tensor);
@@ -103,7 +108,7 @@ pub(crate) fn to_torch(handle: &Tensor) -> Result<tch::Tensor> {
 }
 
 /// The numbering of `c10::ScalarType`.
-fn scalar_type(dtype: DType) -> Result<c_int> {
+pub(crate) fn scalar_type(dtype: DType) -> Result<c_int> {
     use DType::*;
     let codes = [
         (U8, 0),

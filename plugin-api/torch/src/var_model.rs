@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 
 use sconce_plugin::{
-    Batch, Declaration, Error, Init, Loss, Metric, Model, Parameter, Result, Tensor, Tensors,
+    Batch, Declaration, Error, Init, Loss, Metric, Model, Parameter, Ready, Result, Tensor, Tensors,
 };
 use tch::nn::VarStore;
 
-use crate::{IntoHandle, ToTorch, network, torch_error};
+use crate::{IntoHandle, ToTorch, function, network, torch_error};
 
 /// What a step function makes of a batch. A batch to predict has no targets, and so needs only outputs.
 #[derive(Default)]
@@ -117,6 +117,10 @@ impl Model for VarModel {
 
     fn backward(&mut self, loss: &Tensor, scale: f64) -> Result<()> {
         network::backward(loss, scale)
+    }
+
+    fn backward_reporting(&mut self, loss: &Tensor, scale: f64, ready: Ready<'_>) -> Result<()> {
+        function::reporting(&self.variables, ready, || network::backward(loss, scale))
     }
 
     fn take_gradients(&mut self) -> Result<Vec<Option<Tensor>>> {

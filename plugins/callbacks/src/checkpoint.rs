@@ -67,7 +67,7 @@ impl Component for Checkpoint {
         )?;
 
         let name = options.monitor.as_deref().or(context.validates().then_some("val_loss"));
-        let monitor = name.map(|name| Monitor::new(name, context.validates()));
+        let monitor = name.map(|name| Monitor::new(name, options.mode, context.validates()));
         monitor.iter().try_for_each(|monitor| monitor.require_source(context.validates()))?;
         let ranking = Ranking { by: name.map(|name| (name.to_owned(), options.mode)), kept: Vec::new() };
         Ok(Self { options, monitor, interval, saved_at: Instant::now(), ranking })
@@ -139,9 +139,12 @@ impl Callback for Checkpoint {
 
     fn restore(&mut self, state: State) -> Result<()> {
         let saved: Ranking = state.value(STATE_VERSION)?;
-        // Under another metric the ranking starts afresh, and what was kept stays on disk.
         if saved.by == self.ranking.by {
             self.ranking = saved;
+        } else {
+            sconce_plugin::tracing::warn!(
+                "checkpoints are ranked afresh from here on, and those that were kept so far stay on disk"
+            );
         }
         Ok(())
     }

@@ -71,7 +71,7 @@ impl Component for EarlyStopping {
     type Options = Options;
 
     fn new(options: Options, context: &Context) -> Result<Self> {
-        let mut monitor = Monitor::new(&options.monitor, context.validates());
+        let mut monitor = Monitor::new(&options.monitor, options.mode, context.validates());
         if let Some(at_epoch_end) = options.check_on_train_epoch_end {
             monitor.read_at_epoch_end(at_epoch_end || !context.validates());
         }

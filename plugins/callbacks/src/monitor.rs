@@ -1,7 +1,7 @@
 //! What callbacks that watch a metric have in common.
 
 use schemars::JsonSchema;
-use sconce_plugin::{Error, Event, Hook, Result};
+use sconce_plugin::{Error, Event, Hook, Result, tracing};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -27,7 +27,10 @@ pub struct Monitor {
 
 impl Monitor {
     /// Training metrics are read when an epoch ends, and so is any metric of a run that never validates.
-    pub fn new(name: &str, validates: bool) -> Self {
+    pub fn new(name: &str, mode: Mode, validates: bool) -> Self {
+        if mode == Mode::Min && ["_acc", "_auc", "_ap"].iter().any(|ending| name.ends_with(ending)) {
+            tracing::warn!("the lowest `{name}` counts as the best; set `mode = \"max\"` for the highest");
+        }
         let hook =
             if validates && !name.starts_with("train_") { Hook::ValidationEnd } else { Hook::EpochEnd };
         Self { name: name.to_owned(), hook }

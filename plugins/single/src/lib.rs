@@ -38,7 +38,7 @@ impl Strategy for Single {
     }
 
     fn train_step(&mut self, step: u64, batches: &[Batch], scale: f64) -> Result<StepOutput> {
-        self.replica()?.train_step(step, batches, scale, 0)
+        self.replica()?.train_step(step, batches, scale, 0, None)
     }
 
     fn gradient_norm(&mut self, gradients: &[Tensor]) -> Result<f64> {

@@ -75,6 +75,16 @@ impl Plan for Wanted<'_> {
                     if matches!(encoding, Encoding::OneHot(_)) { Role::Category } else { Role::Number };
             }
         } else {
+            // An unnamed first column is pandas' index. Beside another id it is still no input: it may give the order away.
+            if let Some(index) = options
+                .unclaimed(header, "Unnamed: 0")
+                .filter(|index| options.id_column(header) != Some(*index))
+            {
+                sconce_plugin::tracing::warn!(
+                    "the unnamed first column is taken for a row index and left out; `features` can list it as `Unnamed: 0`"
+                );
+                roles[index] = Role::Skip;
+            }
             let features = options.features.as_deref().unwrap_or_default();
             let lists = [
                 ("features", features, Role::Infer),

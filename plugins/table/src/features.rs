@@ -6,6 +6,8 @@ use sconce_data::{Array, Table, Values, limits};
 use sconce_plugin::{Error, Result, tracing};
 use serde::{Deserialize, Serialize};
 
+use crate::doubts;
+
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Feature {
     pub name: String,
@@ -80,6 +82,16 @@ impl Feature {
         }
     }
 
+    /// A name for each of its inputs; one for a whole array.
+    pub fn fields(&self) -> Vec<String> {
+        let name = &self.name;
+        match &self.encoding {
+            Encoding::Number { flag_missing: true, .. } => vec![name.clone(), format!("{name} is missing")],
+            Encoding::OneHot(labels) => labels.iter().map(|label| format!("{name} is {label}")).collect(),
+            _ => vec![name.clone()],
+        }
+    }
+
     /// How the column was read, for people.
     pub fn reading(&self) -> String {
         match &self.encoding {
@@ -111,13 +123,8 @@ pub fn fit(table: &Table, rows: &[usize], standardize: bool) -> Result<Vec<Featu
     for column in table.columns() {
         let encoding = match &column.values {
             &Values::Numbers { slot } => {
-                if moments[slot].count == 0 {
-                    tracing::warn!(
-                        "column `{}` of {} has no value in any training row",
-                        column.name,
-                        table.source()
-                    );
-                }
+                let Scaler { shift: mean, scale, .. } = moments[slot].scaler(true);
+                doubts::of_numbers(table, &column.name, rows, slot, [mean, scale]);
                 Encoding::Number {
                     scaler: moments[slot].scaler(standardize),
                     flag_missing: moments[slot].count < rows.len(),
@@ -134,6 +141,7 @@ pub fn fit(table: &Table, rows: &[usize], standardize: bool) -> Result<Vec<Featu
                     .map(|(label, _)| label.clone())
                     .collect();
                 labels.sort();
+                doubts::of_labels(table, &column.name, &labels);
                 Encoding::OneHot(labels)
             }
             Values::Array(array) => {

@@ -1,6 +1,7 @@
 //! Tables and arrays, for classification or regression.
 
 mod columns;
+mod doubts;
 mod features;
 mod load;
 mod options;
@@ -70,6 +71,15 @@ impl TableData {
         let (id, split) = (self.options.id_column(&names), self.options.split_column(&names));
         let reading = |(index, column): (usize, &sconce_data::Column)| {
             let reading = match (features.get(&column.name), &column.values) {
+                (Some(feature), Values::Categories { slot, .. }) => {
+                    match (0..table.rows()).filter(|&row| table.row(row)[*slot].is_nan()).count() {
+                        0 => feature.reading(),
+                        gaps => format!(
+                            "{}, and {gaps} cells that are blank or in `na_values`",
+                            feature.reading()
+                        ),
+                    }
+                }
                 (Some(feature), _) => feature.reading(),
                 _ if id == Some(index) => "the id".to_owned(),
                 _ if split == Some(index) => "the split".to_owned(),
@@ -89,6 +99,9 @@ impl DataModule for TableData {
         let schema =
             Schema::new(fitted.task.clone()).with_input("x", &features::shape(&fitted.features), DType::F32);
         let mut dataset = Dataset::new(schema);
+        for input in dataset.schema.inputs.values_mut() {
+            input.fields = fitted.features.iter().flat_map(features::Feature::fields).collect();
+        }
         for (&split, (source, rows)) in &parts {
             let batching = match split {
                 Split::Train if options.shuffle => {

@@ -60,9 +60,16 @@ pub fn load(
     if let Some(fitted) = fitted.as_ref().filter(|_| wanted.contains(&Split::Train)) {
         options.require_basis(&fitted.basis)?;
     }
-    let scores = wanted.iter().any(|split| *split != Split::Predict);
+    let mut others = separate_files(options);
+    others.retain(|(split, ..)| wanted.contains(split));
+    let needs_main = wanted
+        .iter()
+        .any(|split| *split != Split::Predict && others.iter().all(|(other, ..)| other != split));
     let (fitted, mut parts) = match fitted {
-        Some(fitted) if !scores => (fitted, Parts::new()),
+        Some(fitted) if !needs_main => {
+            let parts = load_separate(&others, &fitted, options)?;
+            (fitted, parts)
+        }
         fitted => load_labelled(options, fitted, seed)?,
     };
     if wanted.contains(&Split::Predict) {
@@ -91,10 +98,7 @@ pub fn load(
 fn load_labelled(options: &Options, fitted: Option<Fitted>, seed: u64) -> Result<(Fitted, Parts)> {
     let features = fitted.as_ref().map(|fitted| fitted.features.as_slice());
     let main = read("path", &options.path, &Wanted { options, features, target: true, split: true })?;
-    let others =
-        [(Split::Val, "val_path", &options.val_path), (Split::Test, "test_path", &options.test_path)];
-    let others: Vec<_> =
-        others.into_iter().filter_map(|(split, key, path)| Some((split, key, path.as_ref()?))).collect();
+    let others = separate_files(options);
 
     let mut task = match &fitted {
         Some(fitted) => fitted.task.clone(),
@@ -107,6 +111,9 @@ fn load_labelled(options: &Options, fitted: Option<Fitted>, seed: u64) -> Result
             target::infer(&columns.collect::<Result<Vec<_>>>()?, options)?
         }
     };
+    if let (Task::Classification { classes }, None) = (&task, &fitted) {
+        crate::doubts::of_labels(&main, &options.target, classes);
+    }
     let labels = Labels::of(&main, &options.target)?.values(&task)?;
     let rows = splits::deal(&main, &labels, matches!(task, Task::Classification { .. }), options, seed)?;
     let fitted = match fitted {
@@ -129,7 +136,19 @@ fn load_labelled(options: &Options, fitted: Option<Fitted>, seed: u64) -> Result
     let main = Source::new(main, labels, &fitted, options)?;
     let mut parts: Parts =
         Split::ALL.into_iter().zip(rows).map(|(split, rows)| (split, (main.clone(), rows))).collect();
-    for (split, key, path) in others {
+    parts.extend(load_separate(&others, &fitted, options)?);
+    Ok((fitted, parts))
+}
+
+/// Each split that has a file of its own, with that file's option.
+fn separate_files(options: &Options) -> Vec<(Split, &str, &Path)> {
+    let files = [(Split::Val, "val_path", &options.val_path), (Split::Test, "test_path", &options.test_path)];
+    files.into_iter().filter_map(|(split, key, path)| Some((split, key, path.as_deref()?))).collect()
+}
+
+fn load_separate(files: &[(Split, &str, &Path)], fitted: &Fitted, options: &Options) -> Result<Parts> {
+    let mut parts = Parts::new();
+    for &(split, key, path) in files {
         let table = read(
             key,
             path,
@@ -137,15 +156,20 @@ fn load_labelled(options: &Options, fitted: Option<Fitted>, seed: u64) -> Result
         )?;
         let labels = Labels::of(&table, &options.target)?.values(&fitted.task)?;
         let rows = (0..labels.len()).filter(|&row| !labels[row].is_nan()).collect();
-        parts.insert(split, (Source::new(table, labels, &fitted, options)?, rows));
+        parts.insert(split, (Source::new(table, labels, fitted, options)?, rows));
     }
-    Ok((fitted, parts))
+    Ok(parts)
 }
 
 /// Reads the file that the option `key` names.
 fn read(key: &str, path: &Path, plan: &Wanted<'_>) -> Result<Table> {
-    let table = sconce_data::read(path, &plan.options.dialect(), plan)
-        .map_err(|error| if path.exists() { error } else { error.at_option(key) })?;
+    let table = sconce_data::read(path, &plan.options.dialect(), plan).map_err(|error| {
+        if path.exists() {
+            error
+        } else {
+            error.at_option(key).with_help(format!("if it has moved, pass `--set data.{key}=FILE`"))
+        }
+    })?;
     for note in table.notes() {
         tracing::info!("{}: {note}", table.source());
     }

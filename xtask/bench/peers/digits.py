@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import time
 from typing import Any
 
@@ -53,18 +54,20 @@ class Classifier(lightning.LightningModule):
         self.seconds = time.perf_counter() - self.started
 
 
-def loader(x: Tensor, y: Tensor, shuffle: bool) -> DataLoader[Any]:
+def loader(x: Tensor, y: Tensor, shuffle: bool, batch: int = BATCH) -> DataLoader[Any]:
     """Indexes a whole batch at once, which is much faster than collating rows."""
     rows = TensorDataset(x, y)
     order = RandomSampler(rows) if shuffle else SequentialSampler(rows)
-    return DataLoader(rows, sampler=BatchSampler(order, BATCH, drop_last=False), batch_size=None)
+    return DataLoader(rows, sampler=BatchSampler(order, batch, drop_last=False), batch_size=None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--steps-only", action="store_true")
+    parser.add_argument("--devices", type=int, default=1)
     arguments = parser.parse_args()
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
 
@@ -74,10 +77,15 @@ def main() -> None:
     deviation = x[train].std(0)
     x = (x - x[train].mean(0)) / torch.where(deviation > 0, deviation, 1)
 
-    batches = loader(x[train], y[train], shuffle=True)
+    rank = int(os.environ.get("LOCAL_RANK", "0"))
+    own = train[rank :: arguments.devices]
+    batches = loader(x[own], y[own], shuffle=True, batch=BATCH // arguments.devices)
     model = Classifier(arguments.epochs * len(batches))
     trainer = lightning.Trainer(
         accelerator="cpu",
+        devices=arguments.devices,
+        strategy="ddp" if arguments.devices > 1 else "auto",
+        use_distributed_sampler=False,
         max_epochs=arguments.epochs,
         num_sanity_val_steps=0,
         logger=False,
@@ -89,7 +97,8 @@ def main() -> None:
     result = {"steps_per_second": trainer.global_step / model.seconds}
     if not arguments.steps_only:
         result.update(trainer.test(model, loader(x[test], y[test], shuffle=False), verbose=False)[0])
-    print(json.dumps(result))
+    if rank == 0:
+        print(json.dumps(result))
 
 
 if __name__ == "__main__":

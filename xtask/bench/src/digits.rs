@@ -7,11 +7,12 @@ use crate::measure::Target::{AtMost, Faster};
 use crate::measure::{Bench, medians, report};
 
 const FIT: &str = "fit digits.toml --set output=run --overwrite --set accelerator.threads=1";
-const QUIET: &str = "--set trainer.logger=false --set trainer.enable_checkpointing=false --set trainer.enable_progress_bar=false";
+pub const QUIET: &str = "--set trainer.logger=false --set trainer.enable_checkpointing=false --set trainer.enable_progress_bar=false";
+pub const STEPS_ONLY: &str = "--set trainer.limit_val_batches=0";
 const EPOCHS: usize = 100;
 
 fn step_ms(bench: &Bench) -> Result<f64> {
-    let steps_only = format!("--set trainer.limit_val_batches=0 --set trainer.max_epochs={EPOCHS}");
+    let steps_only = format!("{STEPS_ONLY} --set trainer.max_epochs={EPOCHS}");
     Ok(1e3 / bench.sconce(&format!("{FIT} {QUIET} {steps_only}"))?.number("/steps_per_second")?)
 }
 

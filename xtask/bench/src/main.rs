@@ -5,6 +5,7 @@ mod bare_loop;
 mod digits;
 mod fixed_model;
 mod measure;
+mod ranks;
 mod saving;
 mod table;
 
@@ -19,7 +20,7 @@ const ALONE: &str = "SCONCE_BENCHMARK";
 
 type Benchmark = (&'static str, fn(&Bench) -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 7] = [
+const BENCHMARKS: [Benchmark; 9] = [
     ("steps", digits::steps),
     ("boundary", digits::boundary),
     ("command", digits::command),
@@ -27,9 +28,12 @@ const BENCHMARKS: [Benchmark; 7] = [
     ("adam", adam::adam),
     ("saving", saving::saving),
     ("table", table::table),
+    ("ddp", ranks::ddp),
+    ("all-reduce", ranks::all_reduce),
 ];
 
 fn main() -> Result<ExitCode> {
+    sconce::Program::new().enter();
     if let Some((_, run)) = BENCHMARKS.into_iter().find(|(name, _)| env::var(ALONE).as_deref() == Ok(name)) {
         return run(&Bench::new()?).map(|()| ExitCode::SUCCESS);
     }

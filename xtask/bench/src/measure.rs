@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use sconce::{Error, Result};
 use serde_json::Value;
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
 pub struct Bench {
     /// The folder of the command and the plugins.
@@ -62,7 +62,7 @@ impl Bench {
     /// `wait4` reaps the child, and alone can tell its peak memory.
     #[allow(unsafe_code, clippy::zombie_processes)]
     fn run(&self, command: &mut Command) -> Result<Measured> {
-        let (output, errors) = (self.path("stdout"), self.path("stderr"));
+        let (output, errors) = (NamedTempFile::new()?, NamedTempFile::new()?);
         command
             .current_dir(self.scratch.path())
             .stdout(File::create(&output)?)

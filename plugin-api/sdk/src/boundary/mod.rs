@@ -2,12 +2,14 @@
 
 #![allow(unsafe_code)]
 
+mod closures;
 mod exported;
 mod handle;
 pub mod logs;
 mod panics;
 pub mod registration;
 
+pub(crate) use closures::{borrow_ready, borrow_task, lend_ready, lend_task};
 pub use exported::{Exported, Lifecycle, Lock};
 pub use handle::{Handle, Kind};
 pub use panics::catch;
@@ -97,31 +99,4 @@ pub(crate) fn answer<T>(
 ) -> abi::Outcome<T> {
     let panicked = |why| Err(Error::failure(format!("{kind} `{name}` panicked in `{method}`: {why}")));
     catch(call).unwrap_or_else(panicked).map_err(Error::into_abi).into()
-}
-
-/// Lends `task` across the boundary for the length of `call`. Its first panic becomes the error.
-pub(crate) fn lend_task(
-    task: &(dyn Fn(usize) + Sync),
-    call: impl FnOnce(abi::Task) -> Result<()>,
-) -> Result<()> {
-    struct Lent<'a>(&'a (dyn Fn(usize) + Sync), std::sync::OnceLock<String>);
-
-    unsafe extern "C" fn run(lent: *const std::ffi::c_void, index: usize) {
-        // SAFETY: the pointer is the `Lent` below, which outlives `call`.
-        let Lent(task, panic) = unsafe { &*lent.cast::<Lent<'_>>() };
-        if let Err(why) = catch(|| task(index)) {
-            panic.get_or_init(|| why);
-        }
-    }
-
-    let lent = Lent(task, std::sync::OnceLock::new());
-    call(abi::Task { closure: std::ptr::from_ref(&lent).cast(), call: run })?;
-    lent.1.into_inner().map_or(Ok(()), |why| Err(Error::failure(format!("a parallel task panicked: {why}"))))
-}
-
-/// The other end of [`lend_task`], for use only until the call that brought `task` returns.
-pub(crate) fn borrow_task(task: abi::Task) -> impl Fn(usize) + Sync {
-    let (closure, call) = (task.closure.expose_provenance(), task.call);
-    // SAFETY: the ABI lets any thread call a task while the call that lent it lasts.
-    move |index| unsafe { call(std::ptr::with_exposed_provenance(closure), index) }
 }

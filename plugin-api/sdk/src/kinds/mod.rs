@@ -76,11 +76,11 @@ pub use batch::{Batch, BatchAddress, Split};
 pub use callback::{Callback, Event, Hook, Request};
 pub use data_module::DataModule;
 pub use metric::{Metric, Reduction};
-pub use model::{Loss, Model};
+pub use model::{Loss, Model, Ready};
 pub use optimizer::{Optimizer, Update};
 pub use sampler::Sampler;
 pub use schedule::Schedule;
-pub use strategy::{StepOutput, Strategy};
+pub use strategy::{Launch, Role, Starts, StepOutput, Strategy};
 
 /// Facts about a component, in the order in which to show them.
 #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]

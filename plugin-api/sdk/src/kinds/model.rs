@@ -3,7 +3,8 @@
 use sconce_abi::{self as abi, Outcome, ROption, RSlice, RString, RVec};
 
 use crate::boundary::{
-    Exported, raw_gradients, raw_slice, raw_vec, receive, wrap, wrap_gradients, wrap_slice, wrap_vec,
+    Exported, borrow_ready, lend_ready, raw_gradients, raw_slice, raw_vec, receive, wrap, wrap_gradients,
+    wrap_slice, wrap_vec,
 };
 use crate::{Batch, Declaration, Error, Handle, Metric, Parameter, Result, Tensor, Tensors};
 
@@ -22,6 +23,9 @@ impl Loss {
         Self { sum, metrics }
     }
 }
+
+/// Hears of a parameter, by its position, and of its gradient, while a backward pass goes on.
+pub type Ready<'a> = &'a (dyn Fn(usize, Tensor) + Sync);
 
 /// A model, in any framework. For libtorch, implement `sconce_torch::Network` and get this for free.
 ///
@@ -61,6 +65,13 @@ pub trait Model: Send + 'static {
 
     /// Adds the gradient of `loss * scale` to the parameters' gradients.
     fn backward(&mut self, loss: &Tensor, scale: f64) -> Result<()>;
+
+    /// As [`backward`](Self::backward), and tells `ready` of each gradient as soon as the pass is done with it,
+    /// so that a strategy can overlap communication. It need not tell of any.
+    fn backward_reporting(&mut self, loss: &Tensor, scale: f64, ready: Ready<'_>) -> Result<()> {
+        let _ = ready;
+        self.backward(loss, scale)
+    }
 
     /// Hands over and clears each parameter's gradient; none where no loss reached it.
     fn take_gradients(&mut self) -> Result<Vec<Option<Tensor>>>;
@@ -119,8 +130,11 @@ impl abi::Model for Exported<dyn Model> {
         self.write("outputs", |this| Ok(this.outputs(wrap(batch), wrap_slice(inputs))?.0))
     }
 
-    fn backward(&self, loss: &abi::Tensor, scale: f64) -> Outcome<()> {
-        self.write("backward", |this| this.backward(wrap(loss), scale))
+    fn backward(&self, loss: &abi::Tensor, scale: f64, ready: ROption<abi::Ready>) -> Outcome<()> {
+        self.write("backward", |this| match ready.into_option() {
+            Some(ready) => this.backward_reporting(wrap(loss), scale, &borrow_ready(ready)),
+            None => this.backward(wrap(loss), scale),
+        })
     }
 
     fn take_gradients(&self) -> Outcome<RVec<ROption<abi::Tensor>>> {
@@ -167,7 +181,11 @@ impl Handle<dyn Model> {
     }
 
     pub fn backward(&self, loss: &Tensor, scale: f64) -> Result<()> {
-        receive(self.interface.backward(&loss.0, scale))
+        receive(self.interface.backward(&loss.0, scale, ROption::RNone))
+    }
+
+    pub fn backward_reporting(&self, loss: &Tensor, scale: f64, ready: Ready<'_>) -> Result<()> {
+        lend_ready(ready, |ready| receive(self.interface.backward(&loss.0, scale, ROption::RSome(ready))))
     }
 
     pub fn take_gradients(&self) -> Result<Vec<Option<Tensor>>> {

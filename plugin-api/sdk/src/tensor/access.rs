@@ -69,6 +69,12 @@ impl Tensor {
         self.borrow(false)
     }
 
+    /// The same, to change in place. Fails while it is borrowed elsewhere.
+    pub fn bytes_mut(&self) -> Result<Writer<'_, u8>> {
+        self.require(None, true)?;
+        self.borrow(true).map(Writer)
+    }
+
     /// A copy of the elements of a CPU tensor in row-major order, whatever its strides.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.require(Some(T::DTYPE), false)?;

@@ -1,0 +1,122 @@
+//! Batches, cut among the ranks, and what the model makes of them outside training.
+
+use sconce_plugin::random::derive;
+use sconce_plugin::{Batch, BatchAddress, Error, Result, Split, Tensors};
+use serde::{Deserialize, Serialize};
+
+use super::Session;
+use crate::metrics::{Metrics, Totals};
+
+/// How many batches several ranks score between agreeing whether to go on.
+const BETWEEN_AGREEMENTS: usize = 16;
+
+/// What one rank made of its parts of some batches.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Share {
+    pub totals: Totals,
+    /// The weight of its own parts.
+    pub weight: f64,
+    /// The weight that it was told the whole batches have.
+    pub global_weight: f64,
+}
+
+impl Share {
+    pub fn weigh(&mut self, batch: &Batch) {
+        self.weight += batch.weight();
+        self.global_weight += batch.global_weight();
+    }
+}
+
+impl Session {
+    /// The batches of a split that the trainer's limits allow.
+    pub fn batches(&self, split: Split) -> Result<usize> {
+        let limited = self.assembly.resolved.trainer.batches(split, self.dataset.size(split).batches);
+        limited.map_err(|error| self.assembly.blame("trainer", error))
+    }
+
+    /// As [`batches`](Self::batches), for work that makes no sense on none.
+    pub fn some_batches(&self, split: Split) -> Result<usize> {
+        match self.batches(split)? {
+            0 if self.dataset.size(split).batches == 0 => {
+                Err(Error::input(format!("the data has no {split} examples")))
+            }
+            0 => {
+                let key = format!("trainer.limit_{split}_batches");
+                Err(self.assembly.resolved.config.fault(&key, format!("`{key}` leaves no batch")))
+            }
+            batches => Ok(batches),
+        }
+    }
+
+    /// This rank's part of a batch.
+    pub fn address(&self, split: Split, epoch: u64, index: usize) -> BatchAddress {
+        BatchAddress::new(split, epoch, index).part(self.world.rank, self.world.size)
+    }
+
+    /// A batch, on the device.
+    pub fn batch(&self, address: &BatchAddress) -> Result<Batch> {
+        self.to_device(self.data.batch(address).map_err(|error| self.assembly.blame("data", error))?)
+    }
+
+    pub fn to_device(&self, batch: Batch) -> Result<Batch> {
+        batch.try_map(|tensor| self.accelerator.to_device(tensor))
+    }
+
+    /// Adds up all the ranks' shares. The weight is less than the global one where a rank skipped its part.
+    pub fn pool(&self, own: Share) -> Result<Share> {
+        let mut shares = self.world.gather(own)?.into_iter();
+        let mut pooled = shares.next().unwrap_or_default();
+        for share in shares {
+            pooled.totals.merge(&share.totals);
+            pooled.weight += share.weight;
+            pooled.global_weight = pooled.global_weight.max(share.global_weight);
+        }
+        if pooled.weight > pooled.global_weight * (1.0 + 1e-6) {
+            return Err(Error::failure(format!("the parts that data module `{}` gave the ranks outweigh their batch", self.data.name()))
+                .with_help("it must give each rank only its `BatchAddress::share`, and say what the whole weighs with `Batch::weighted`"));
+        }
+        Ok(pooled)
+    }
+
+    /// Scores a split, unless on any rank `gives_up`, which is asked between batches, says to stop.
+    pub fn score(&self, split: Split, gives_up: impl Fn() -> bool) -> Result<Option<Metrics>> {
+        let mut share = Share::default();
+        for index in 0..self.some_batches(split)? {
+            if (self.world.size == 1 || index % BETWEEN_AGREEMENTS == 0)
+                && self.world.gather(gives_up())?.contains(&true)
+            {
+                return Ok(None);
+            }
+            let batch = self.batch(&self.address(split, 0, index))?;
+            self.accelerator.seed(derive(
+                self.assembly.facts.seed,
+                "score",
+                &[index as u64, self.world.rank as u64],
+            ))?;
+            share.totals.add(&self.strategy.evaluate(&batch)?, batch.len(), &self.accelerator)?;
+            share.weigh(&batch);
+        }
+        let totals = self.pool(share)?.totals;
+        let mut metrics = totals.metrics(split);
+        metrics.insert(format!("{split}_count"), totals.examples() as f64);
+        Ok(Some(metrics))
+    }
+
+    /// The model's outputs for a batch, on the CPU.
+    pub fn outputs(&self, batch: &Batch) -> Result<Tensors> {
+        let mut outputs = self.strategy.predict(batch)?;
+        outputs.try_map(|tensor| self.accelerator.to_host(tensor))?;
+        if let Some((name, tensor)) =
+            outputs.iter().find(|(_, tensor)| tensor.shape().first() != Some(&batch.len()))
+        {
+            return Err(Error::failure(format!(
+                "the model's output `{name}` is {tensor:?}, for {} examples",
+                batch.len()
+            )));
+        }
+        if outputs.is_empty() && !batch.is_empty() {
+            return Err(Error::failure("the model gives no output to predict with"));
+        }
+        Ok(outputs)
+    }
+}

@@ -1,0 +1,185 @@
+//! The whole model on every rank, each with its part of every batch.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use schemars::JsonSchema;
+use sconce_plugin::options::require;
+use sconce_plugin::{
+    Accelerator, Batch, Collectives, Component, Context, Declaration, Description, Error, Handle, Init,
+    Launch, Metric, Model, Operation, Parameter, Replica, Result, Role, Starts, StepOutput, Strategy, Tensor,
+    Tensors, tracing,
+};
+use serde::Deserialize;
+
+use crate::buckets::Buckets;
+use crate::{Backend, Caller, Processes};
+
+/// The whole model on every rank, each with its part of every batch, and gradients summed over all.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Options {
+    /// What carries data between ranks. `auto` is shared memory within one machine, and otherwise Gloo.
+    backend: Backend,
+    /// The seconds for which a rank may keep the others waiting.
+    timeout: f64,
+    /// The megabytes of gradients that are summed at a time.
+    bucket_cap_mb: f64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { backend: Backend::Auto, timeout: 600.0, bucket_cap_mb: 4.0 }
+    }
+}
+
+/// Data parallelism. With `SUPERVISES`, the calling process stays outside the job.
+pub struct DataParallel<const SUPERVISES: bool> {
+    processes: Processes,
+    accelerator: Handle<dyn Accelerator>,
+    seed: u64,
+    bucket_bytes: usize,
+    replica: Option<Replica>,
+    /// None on a rank that is alone.
+    buckets: Option<Buckets>,
+    /// What training changes without a gradient, such as running statistics.
+    buffers: Vec<Tensor>,
+}
+
+impl<const SUPERVISES: bool> Component for DataParallel<SUPERVISES> {
+    type Options = Options;
+
+    fn new(Options { backend, timeout, bucket_cap_mb }: Options, context: &Context) -> Result<Self> {
+        require((1.0..=1e7).contains(&timeout), "timeout", "from 1 to 10,000,000 seconds", timeout)?;
+        require(bucket_cap_mb > 0.0, "bucket_cap_mb", "above 0", bucket_cap_mb)?;
+        let (accelerator, caller) =
+            (context.accelerator()?, if SUPERVISES { Caller::Supervises } else { Caller::IsRank });
+        Ok(Self {
+            processes: Processes::new(
+                caller,
+                accelerator.device_count()?,
+                backend,
+                Duration::from_secs_f64(timeout),
+            )?,
+            accelerator,
+            seed: context.seed(),
+            bucket_bytes: (bucket_cap_mb * f64::from(1 << 20)) as usize,
+            replica: None,
+            buckets: None,
+            buffers: Vec::new(),
+        })
+    }
+}
+
+impl<const SUPERVISES: bool> DataParallel<SUPERVISES> {
+    fn replica(&self) -> Result<&Replica> {
+        self.replica.as_ref().ok_or_else(|| Error::failure("the strategy has no model yet"))
+    }
+}
+
+impl<const SUPERVISES: bool> Strategy for DataParallel<SUPERVISES> {
+    fn starts(&self) -> Starts {
+        self.processes.starts()
+    }
+
+    fn launch(&mut self, launch: &Launch) -> Result<Role> {
+        self.processes.launch(launch)
+    }
+
+    fn collectives(&self) -> Option<Collectives> {
+        self.processes.collectives()
+    }
+
+    fn supervise(&mut self, should_stop: bool) -> Result<bool> {
+        self.processes.supervise(should_stop)
+    }
+
+    fn finish(&mut self, failure: Option<Error>) -> Result<Option<Error>> {
+        self.buckets = None;
+        self.processes.finish(failure)
+    }
+
+    fn prepare(&mut self, model: Handle<dyn Model>, declarations: &[Declaration]) -> Result<Vec<Parameter>> {
+        let replica = Replica::new(model, declarations, self.accelerator.clone(), self.seed)?;
+        let parameters = self.replica.insert(replica).parameters().to_vec();
+        let Some(group) = self.collectives() else { return Ok(parameters) };
+        let those = |wanted: fn(&Declaration) -> bool| -> Vec<_> {
+            parameters
+                .iter()
+                .zip(declarations)
+                .filter(|(_, declared)| wanted(declared))
+                .map(|(parameter, _)| parameter.value().clone())
+                .collect()
+        };
+        // Drawn weights are the same everywhere already, but a model's own may not be.
+        for tensor in those(|declared| declared.init == Init::FromModel) {
+            group.run(Operation::Broadcast { tensor, root: 0 })?;
+        }
+        self.buffers = those(|declared| !declared.trainable && !declared.frozen);
+        let buckets = self.buckets.insert(Buckets::new(
+            group.clone(),
+            self.accelerator.clone(),
+            declarations,
+            self.bucket_bytes,
+        )?);
+        tracing::info!("{} ranks sum {} buckets over {}", group.size(), buckets.len(), group.backend());
+        Ok(parameters)
+    }
+
+    fn train_step(&mut self, step: u64, batches: &[Batch], scale: f64) -> Result<StepOutput> {
+        let (Some(replica), Some(buckets), Some(group)) =
+            (&self.replica, &mut self.buckets, self.processes.collectives())
+        else {
+            return self.replica()?.train_step(step, batches, scale, 0, None);
+        };
+        // The last bucket waits for the end of the pass in any case.
+        let overlaps = buckets.len() > 1;
+        let shared = Mutex::new(&mut *buckets);
+        let offer = |parameter, gradient| {
+            shared.lock().unwrap_or_else(PoisonError::into_inner).offer(parameter, gradient)
+        };
+        let mut output =
+            replica.train_step(step, batches, scale, group.rank(), overlaps.then_some(&offer))?;
+
+        let start = Instant::now();
+        output.gradients = buckets.finish(std::mem::take(&mut output.gradients))?;
+        copy_from_rank_0(&self.buffers, &group)?;
+        output.communication = start.elapsed();
+        Ok(output)
+    }
+
+    fn gradient_norm(&mut self, gradients: &[Tensor]) -> Result<f64> {
+        Ok(self.accelerator.sum_of_squares(gradients)?.sqrt())
+    }
+
+    fn evaluate(&mut self, batch: &Batch) -> Result<Vec<Metric>> {
+        self.replica()?.evaluate(batch)
+    }
+
+    fn predict(&mut self, batch: &Batch) -> Result<Tensors> {
+        self.replica()?.predict(batch)
+    }
+
+    fn describe(&self) -> Description {
+        let caller = if SUPERVISES { "this process supervises them" } else { "this process is one" };
+        Description::new()
+            .with("plan", format!("the whole model on each of {} ranks; {caller}", self.processes.size()))
+    }
+}
+
+/// In one operation, since a model may have hundreds of small buffers.
+fn copy_from_rank_0(tensors: &[Tensor], group: &Collectives) -> Result<()> {
+    let mut bytes = Vec::new();
+    tensors.iter().try_for_each(|tensor| tensor.bytes().map(|own| bytes.extend_from_slice(&own)))?;
+    let len @ 1.. = bytes.len() else { return Ok(()) };
+    let packed = Tensor::from_vec(bytes, &[len])?;
+    group.run(Operation::Broadcast { tensor: packed.clone(), root: 0 })?;
+    let packed = packed.bytes()?;
+    let mut rest = &*packed;
+    for tensor in tensors {
+        let mut own = tensor.bytes_mut()?;
+        let len = own.len();
+        own.copy_from_slice(rest.split_off(..len).unwrap_or_default());
+    }
+    Ok(())
+}

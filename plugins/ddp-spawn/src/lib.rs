@@ -1,0 +1,8 @@
+//! Data parallelism in which the calling process starts every rank, and stays outside to supervise them.
+
+sconce_plugin::register!(
+    Strategy,
+    "ddp-spawn",
+    sconce_distributed::DataParallel<true>,
+    aliases = "ddp_spawn"
+);
