@@ -120,6 +120,12 @@ proptest! {
     }
 
     #[test]
+    fn a_short_cell_is_a_number_exactly_if_rust_reads_it_as_one(text in "-?[0-9]{0,4}[0-9./:]{0,2}[0-9]{1,4}") {
+        let table = read("csv", b"id,a\nx,1\n").unwrap();
+        prop_assert_eq!(table.number(&text), text.parse().ok());
+    }
+
+    #[test]
     fn an_array_is_read_back_in_either_order(sides in prop::collection::vec(2..4usize, 2..5), is_fortran: bool, is_big_endian: bool) {
         let count: usize = sides.iter().product();
         // Each element holds its own row-major position.

@@ -65,14 +65,11 @@ impl NumberFormat {
         if text.len() >= POWERS.len() || !text.last()?.is_ascii_digit() {
             return None;
         }
-        let (mut digits, mut places) = (0i64, 0);
-        for (at, &byte) in text.iter().enumerate() {
-            match byte {
-                b'0'..=b'9' => digits = digits * 10 + i64::from(byte - b'0'),
-                _ if byte == decimal && places == 0 => places = text.len() - 1 - at,
-                _ => return None,
-            }
-        }
+        let (digits, places) = if (4..=8).contains(&text.len()) {
+            in_one_word(text, decimal)?
+        } else {
+            one_by_one(text, decimal)?
+        };
         Some(f64::from_bits((digits as f64 / POWERS[places]).to_bits() | u64::from(is_negative) << 63))
     }
 
@@ -112,6 +109,43 @@ impl NumberFormat {
         }
         fast_float2::parse::<f64, _>(plain).ok().filter(|value| value.is_finite()).map(|value| sign * value)
     }
+}
+
+/// The digits of `text` as a whole number, and how many of them follow the decimal mark.
+#[inline(always)]
+fn one_by_one(text: &[u8], decimal: u8) -> Option<(i64, usize)> {
+    let (mut digits, mut places) = (0, 0);
+    for (at, &byte) in text.iter().enumerate() {
+        match byte {
+            b'0'..=b'9' => digits = digits * 10 + i64::from(byte - b'0'),
+            _ if byte == decimal && places == 0 => places = text.len() - 1 - at,
+            _ => return None,
+        }
+    }
+    Some((digits, places))
+}
+
+/// The same for four to eight bytes, with no loop.
+#[inline(always)]
+fn in_one_word(text: &[u8], decimal: u8) -> Option<(i64, usize)> {
+    const EACH: u64 = 0x0101_0101_0101_0101;
+    // The last byte goes to the top of the word, and each digit becomes its value.
+    let half = |bytes: &[u8; 4]| u64::from(u32::from_le_bytes(*bytes) ^ 0x3030_3030);
+    let mut word = half(text.first_chunk()?) << (64 - 8 * text.len()) | half(text.last_chunk()?) << 32;
+    // The lowest bit that is set here marks the first byte that is zero in `marks`.
+    let marks = word ^ (EACH * u64::from(decimal ^ b'0'));
+    let mark = (marks.wrapping_sub(EACH) & !marks & (EACH << 7)).trailing_zeros() as usize / 8;
+    if mark < 7 {
+        let before = (1 << (8 * mark)) - 1;
+        word = (word & before) << 8 | word & !before << 8;
+    }
+    if (word | word.wrapping_add(EACH * 6)) & (EACH * 0xf0) != 0 {
+        return None;
+    }
+    // Neighbours join into twos, then fours, then all eight.
+    word = (word * 10 + (word >> 8)) & 0x00ff_00ff_00ff_00ff;
+    word = (word * 100 + (word >> 16)) & 0x0000_ffff_0000_ffff;
+    Some((((word * 10_000 + (word >> 32)) & 0xffff_ffff) as i64, 7usize.saturating_sub(mark)))
 }
 
 /// Whether `text` is a quantity or a date that could not be read: `$12`, `5 %`, `1,234`, `2024-01-31`.
