@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::Record;
-use super::tensor_file::{Digest, damaged};
+use sconce_tensor_file::{Digest, damaged};
 
 const NAME: &str = "manifest.json";
 const FORMAT: u32 = 1;

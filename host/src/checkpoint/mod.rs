@@ -2,7 +2,6 @@
 
 mod manifest;
 pub mod store;
-pub mod tensor_file;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -10,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use manifest::{Manifest, SavedComponent};
 use sconce_plugin::{Error, Result, Schema, State, Tensors};
+use sconce_tensor_file as tensor_file;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 

@@ -8,7 +8,9 @@ use sconce_plugin::{Error, Result, State, Tensor, Tensors};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{Record, Snapshot, tensor_file};
+use sconce_tensor_file as tensor_file;
+
+use crate::checkpoint::{Record, Snapshot};
 
 const VALUE: &str = "sconce.parcel";
 const IN_MEMORY: &str = "a message between ranks";

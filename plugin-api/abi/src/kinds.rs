@@ -203,3 +203,19 @@ pub trait Callback: Send + Sync {
     #[sabi(last_prefix_field)]
     fn react(&self, event: &Event<'_>) -> Outcome<RVec<Request>>;
 }
+
+#[sabi_trait]
+pub trait FeatureStore: Send + Sync {
+    /// A JSON array of names with their shapes.
+    fn attributes(&self) -> Outcome<RString>;
+    #[sabi(last_prefix_field)]
+    fn get(&self, name: RStr<'_>, rows: ROption<RSlice<'_, i64>>) -> Outcome<Tensor>;
+}
+
+#[sabi_trait]
+pub trait GraphStore: Send + Sync {
+    /// A JSON array of triples.
+    fn edge_types(&self) -> Outcome<RString>;
+    #[sabi(last_prefix_field)]
+    fn edge_index(&self, edge_type: usize) -> Outcome<Tensor>;
+}

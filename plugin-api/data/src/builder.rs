@@ -301,7 +301,7 @@ impl Builder<'_> {
     }
 
     fn finish(mut self) -> Result<Table> {
-        if self.table.rows == 0 {
+        if self.table.rows == 0 && !self.plan.may_be_empty() {
             return Err(Error::input(format!("{} has no rows of data", self.source())));
         }
         if self.windows_1252 {

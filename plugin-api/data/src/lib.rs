@@ -16,7 +16,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-pub use arrays::Array;
+pub use arrays::{Array, tensors};
 use builder::Builder;
 pub use records::from_records;
 use sconce_plugin::{Error, Result};
@@ -61,6 +61,11 @@ pub trait Plan {
 
     /// The role of each column of `header`.
     fn roles(&self, header: &[String]) -> Result<Vec<Role>>;
+
+    /// Whether a header with no rows under it is a table.
+    fn may_be_empty(&self) -> bool {
+        false
+    }
 }
 
 /// The position of `name` in `header`. If none is spelt exactly so, one in another letter case will do.

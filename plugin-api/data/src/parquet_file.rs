@@ -84,6 +84,23 @@ fn unusable(descriptor: &ColumnDescriptor, role: Role) -> Option<&'static str> {
     }
 }
 
+/// The text of a date or a timestamp, if the column holds those.
+fn iso_time(descriptor: &ColumnDescriptor, ticks: i128) -> Option<String> {
+    use parquet::basic::TimeUnit;
+    let nanoseconds = match descriptor.logical_type_ref()? {
+        LogicalType::Date => 86_400_000_000_000,
+        LogicalType::Timestamp(timestamp) => match timestamp.unit {
+            TimeUnit::MILLIS => 1_000_000,
+            TimeUnit::MICROS => 1000,
+            TimeUnit::NANOS => 1,
+        },
+        _ => return None,
+    };
+    let (seconds, rest) =
+        ((ticks * nanoseconds).div_euclid(1_000_000_000), (ticks * nanoseconds).rem_euclid(1_000_000_000));
+    Some(jiff::Timestamp::new(seconds.try_into().ok()?, rest as i32).ok()?.to_string())
+}
+
 /// Some rows of one column.
 struct Slab<'a, 'b> {
     path: &'a Path,
@@ -137,6 +154,9 @@ impl Slab<'_, '_> {
         (0..self.count).try_for_each(|index| {
             let present = levels.get(index).is_none_or(|&level| level == self.descriptor.max_def_level());
             let value = if present { values.next().map(&cell) } else { None };
+            let time =
+                if let Some(Cell::Integer(ticks)) = value { iso_time(self.descriptor, ticks) } else { None };
+            let value = time.as_ref().map(|time| Cell::Text(time.as_bytes())).or(value);
             self.builder.put(self.first + index, self.column, value.unwrap_or(Cell::Missing))
         })
     }

@@ -4,10 +4,16 @@
 //! the weights when it runs. Names, shapes and initialisers are PyTorch's.
 
 mod activation;
+mod dropout;
+pub mod graph;
 mod head;
 mod linear;
+mod norm;
+mod rows;
 mod small;
 
 pub use activation::Activation;
+pub use dropout::dropout;
 pub use head::Head;
 pub use linear::Linear;
+pub use norm::{Norm, NormKind};

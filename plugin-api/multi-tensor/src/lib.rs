@@ -8,4 +8,4 @@ pub mod plan;
 mod simd;
 
 pub use engine::{Engine, Job, Rule};
-pub use simd::Simd;
+pub use simd::{Simd, vectorised};

@@ -78,3 +78,12 @@ impl Detected {
         body()
     }
 }
+
+/// Runs `body`, which must be `#[inline(always)]`, compiled for the widest set that this CPU has.
+#[inline(always)]
+pub fn vectorised<T>(body: impl FnOnce() -> T) -> T {
+    match Simd::Auto.detect() {
+        Some(widest) => widest.run(body),
+        None => body(),
+    }
+}

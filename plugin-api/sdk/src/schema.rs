@@ -50,12 +50,15 @@ pub struct Schema {
     pub inputs: BTreeMap<String, Input>,
     /// What is to be predicted.
     pub task: Task,
+    /// Whatever else a data module tells the models that know it, by name.
+    #[serde(default)]
+    pub details: BTreeMap<String, serde_json::Value>,
 }
 
 impl Schema {
     /// A schema with no input yet.
     pub fn new(task: Task) -> Self {
-        Self { inputs: BTreeMap::new(), task }
+        Self { task, ..Self::default() }
     }
 
     /// Adds an input; `shape` is that of one example.

@@ -2,6 +2,7 @@
 
 mod array;
 mod npy;
+mod tensors;
 
 use std::fs::{self, File};
 use std::io::{Cursor, Read};
@@ -12,6 +13,7 @@ pub use array::Array;
 use array::{Bytes, Class, Format};
 use safetensors::{Dtype, SafeTensors};
 use sconce_plugin::{Error, Result};
+pub use tensors::tensors;
 
 use crate::builder::Builder;
 use crate::{Role, limits};
@@ -57,10 +59,14 @@ pub fn read_folder(folder: &Path, builder: &mut Builder<'_>) -> Result<()> {
 
 /// Stored members are mapped in place, and compressed ones unpacked into memory.
 pub fn read_npz(path: &Path, builder: &mut Builder<'_>) -> Result<()> {
+    fill(builder, open_npz(path)?)
+}
+
+fn open_npz(path: &Path) -> Result<Vec<(String, Array)>> {
     let (file, failed) = (map(path)?, |cause| Error::reading(path, cause));
     let mut archive = zip::ZipArchive::new(Cursor::new((*file).as_ref())).map_err(failed)?;
     limits::check(
-        builder.source(),
+        &path.display().to_string(),
         "bytes once unpacked",
         archive.decompressed_size().unwrap_or(0),
         limits::BYTES.into(),
@@ -99,7 +105,7 @@ pub fn read_npz(path: &Path, builder: &mut Builder<'_>) -> Result<()> {
             };
         arrays.push((name.to_owned(), array.map_err(damaged)?));
     }
-    fill(builder, arrays)
+    Ok(arrays)
 }
 
 pub fn read_safetensors(path: &Path, builder: &mut Builder<'_>) -> Result<()> {

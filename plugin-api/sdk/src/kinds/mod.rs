@@ -69,6 +69,7 @@ mod model;
 mod optimizer;
 mod sampler;
 mod schedule;
+mod stores;
 mod strategy;
 
 pub use accelerator::Accelerator;
@@ -80,6 +81,7 @@ pub use model::{Loss, Model, Ready};
 pub use optimizer::{Optimizer, Update};
 pub use sampler::Sampler;
 pub use schedule::Schedule;
+pub use stores::{FeatureStore, GraphStore};
 pub use strategy::{Launch, Role, Starts, StepOutput, Strategy};
 
 /// Facts about a component, in the order in which to show them.

@@ -7,7 +7,7 @@ use crate::{Handle, Result, Tensors};
 
 /// Draws subgraphs for a data module, which gets it from its [`Context`](crate::Context).
 ///
-/// The data module and the sampler agree on the names of the tensors.
+/// `sconce-graph` has the types that the standard data modules pack into these tensors.
 pub trait Sampler: Send + Sync + 'static {
     /// Takes the graph to sample from. The tensors are shared, not copied.
     fn bind(&mut self, graph: Tensors) -> Result<()>;

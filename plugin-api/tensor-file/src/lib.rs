@@ -43,6 +43,7 @@ pub struct Digest {
     crc32: u32,
 }
 
+/// The error for a file of a checkpoint that is not as it was written.
 pub fn damaged(path: &Path, why: impl Display) -> Error {
     Error::input(format!("{} is damaged: {why}", path.display()))
         .with_help("use another checkpoint, or a backup of this one")
@@ -99,7 +100,8 @@ pub fn read(path: &Path, digest: Option<&Digest>) -> Result<(Tensors, HashMap<St
         return Err(Error::reading(path, "it is not a plain file"));
     }
     // SAFETY: the mapping is private, and Sconce never changes a file of tensors in place.
-    let map = File::open(path).and_then(|file| unsafe { MmapOptions::new().map_copy(&file) });
+    let map =
+        File::open(path).and_then(|file| unsafe { MmapOptions::new().no_reserve_swap().map_copy(&file) });
     let map = map.map_err(|cause| Error::reading(path, cause))?;
     match digest {
         Some(Digest { bytes, .. }) if *bytes != map.len() as u64 => {

@@ -1,0 +1,11 @@
+//! Layers that pass messages along edges.
+
+mod adjacency;
+mod aggregate;
+mod attention;
+mod convolutions;
+
+pub use adjacency::Adjacency;
+pub use aggregate::{aggregate, aggregate_with_libtorch};
+pub use attention::GatConv;
+pub use convolutions::{Convolution, GcnConv, GinConv, Messages, SageConv, Widths};

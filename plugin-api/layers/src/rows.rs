@@ -1,0 +1,33 @@
+//! Fills a new `float32` tensor on libtorch's threads.
+
+use std::sync::{Mutex, PoisonError};
+
+use sconce_plugin::Result;
+use sconce_torch::tch::{self, Device, Kind, Tensor};
+use sconce_torch::{IntoHandle, cpu, torch_error};
+
+/// The operations below which a thread costs more than it saves.
+const GRAIN: usize = 1 << 16;
+
+/// `fill` gets the number of a row of `width`, and must write every element of the stretch that starts there.
+///
+/// `cost` is the work for one element. Stretches are dealt to the threads in turn, which evens out a skew.
+pub fn for_each_stretch(
+    shape: &[i64],
+    width: usize,
+    cost: usize,
+    fill: impl Fn(usize, &mut [f32]) + Sync,
+) -> Result<Tensor> {
+    let output = Tensor::f_empty(shape, (Kind::Float, Device::Cpu)).map_err(torch_error)?;
+    let handle = output.shallow_clone().into_handle();
+    let (mut values, width) = (handle.write::<f32>()?, width.max(1));
+    let rows = (GRAIN / (width * cost.max(1))).max(1);
+    let stretches: Vec<_> = values.chunks_mut(rows * width).map(Mutex::new).collect();
+    let threads = stretches.len().min(tch::get_num_threads() as usize);
+    cpu::parallel_for(threads, &|thread| {
+        for (index, stretch) in stretches.iter().enumerate().skip(thread).step_by(threads) {
+            fill(index * rows, &mut stretch.lock().unwrap_or_else(PoisonError::into_inner));
+        }
+    })?;
+    Ok(output)
+}
