@@ -60,21 +60,23 @@ fn build() -> Result<PathBuf> {
 }
 
 fn test(arguments: &[OsString]) -> Result<()> {
+    run(with_peers("test")?.arg("--").args(arguments))
+}
+
+fn bench(arguments: &[OsString]) -> Result<()> {
+    run(with_peers("bench")?.args(["--bench", "peers", "--"]).args(arguments))
+}
+
+/// Builds, and gives a cargo command that knows where the peers and the data are, from any folder.
+fn with_peers(task: &str) -> Result<Command> {
     build()?;
-    let mut cargo = cargo("test");
+    let mut cargo = cargo(task);
     if let Some(data) = env::var_os("SCONCE_DATA") {
         let found = Path::new(&data).canonicalize();
         cargo.env("SCONCE_DATA", found.with_context(|| format!("SCONCE_DATA is `{}`", data.display()))?);
     }
-    run(cargo.env("SCONCE_PEERS", peers::install()?).arg("--").args(arguments))
-}
-
-fn bench(arguments: &[OsString]) -> Result<()> {
-    build()?;
-    run(cargo("bench")
-        .env("SCONCE_PEERS", peers::install()?)
-        .args(["--bench", "peers", "--"])
-        .args(arguments))
+    cargo.env("SCONCE_PEERS", peers::install()?);
+    Ok(cargo)
 }
 
 /// One profile and one set of packages for every task, so that torch-sys compiles once.

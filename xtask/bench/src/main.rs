@@ -4,6 +4,7 @@ mod adam;
 mod bare_loop;
 mod digits;
 mod fixed_model;
+mod graphs;
 mod measure;
 mod ranks;
 mod saving;
@@ -20,7 +21,7 @@ const ALONE: &str = "SCONCE_BENCHMARK";
 
 type Benchmark = (&'static str, fn(&Bench) -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 9] = [
+const BENCHMARKS: [Benchmark; 11] = [
     ("steps", digits::steps),
     ("boundary", digits::boundary),
     ("command", digits::command),
@@ -30,6 +31,8 @@ const BENCHMARKS: [Benchmark; 9] = [
     ("table", table::table),
     ("ddp", ranks::ddp),
     ("all-reduce", ranks::all_reduce),
+    ("graphs", graphs::graphs),
+    ("cora", graphs::cora),
 ];
 
 fn main() -> Result<ExitCode> {

@@ -53,10 +53,19 @@ impl Bench {
 
     /// The first argument is a script of `peers/`.
     pub fn peer(&self, arguments: &str) -> Result<Measured> {
+        self.script(Command::new("python3").env("PYTHONPATH", &self.peers), arguments)
+    }
+
+    /// The same, on a Python that has its own packages.
+    pub fn peer_on(&self, python: &Path, arguments: &str) -> Result<Measured> {
+        self.script(&mut Command::new(python), arguments)
+    }
+
+    fn script(&self, python: &mut Command, arguments: &str) -> Result<Measured> {
         let mut arguments = arguments.split_whitespace();
         let script =
             Path::new(env!("CARGO_MANIFEST_DIR")).join("peers").join(arguments.next().unwrap_or_default());
-        self.run(Command::new("python3").env("PYTHONPATH", &self.peers).arg(script).args(arguments))
+        self.run(python.arg(script).args(arguments))
     }
 
     /// `wait4` reaps the child, and alone can tell its peak memory.

@@ -1,0 +1,106 @@
+"""PyG's side of the graph benchmarks. The first argument picks one, or writes their graph."""
+
+import csv
+import itertools
+import json
+import os
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy, dropout
+from torch_geometric.data import Data
+from torch_geometric.loader import NeighborLoader
+from torch_geometric.nn import GCNConv, GraphSAGE
+from torch_geometric.sampler import NodeSamplerInput
+from torch_geometric.typing import WITH_PYG_LIB
+
+NODES, EDGES, FEATURES, CLASSES, BATCH = 1_000_000, 20_000_000, 100, 10, 1024
+
+
+def write() -> None:
+    """Both ends of an edge favour some nodes, whose degrees run into the tens of thousands."""
+    random = np.random.default_rng(0)
+    ends = random.permutation(NODES)[(random.random((2, EDGES)) ** 2 * NODES).astype(np.int64)]
+    os.mkdir("graph")
+    np.save("graph/edge_index.npy", ends)
+    np.save("graph/x.npy", random.standard_normal((NODES, FEATURES), np.float32))
+    np.save("graph/y.npy", random.integers(CLASSES, size=NODES))
+
+
+def loader() -> Any:
+    assert WITH_PYG_LIB
+    data = Data(**{name: torch.from_numpy(np.load(f"graph/{name}.npy")) for name in ["x", "y", "edge_index"]})
+    return NeighborLoader(data, [15, 10, 5], batch_size=BATCH, shuffle=True)
+
+
+def load(batches: int) -> dict[str, float]:
+    torch.set_num_threads(1)
+    neighbours = loader()
+    stream = iter(neighbours)
+    next(stream), next(stream)
+    start = time.perf_counter()
+    for _ in range(batches):
+        next(stream)
+    loading, seeds = time.perf_counter() - start, torch.randperm(NODES).split(BATCH)[:batches]
+    start = time.perf_counter()
+    for nodes in seeds:
+        neighbours.node_sampler.sample_from_nodes(NodeSamplerInput(None, nodes))
+    return {"sampling": time.perf_counter() - start, "loading": loading}
+
+
+def sage(steps: int) -> dict[str, float]:
+    neighbours, model = loader(), GraphSAGE(FEATURES, 128, 3, CLASSES)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    start = time.perf_counter()
+    for batch in itertools.islice(neighbours, steps):
+        optimizer.zero_grad()
+        logits = model(
+            batch.x,
+            batch.edge_index,
+            num_sampled_nodes_per_hop=batch.num_sampled_nodes,
+            num_sampled_edges_per_hop=batch.num_sampled_edges,
+        )
+        cross_entropy(logits[:BATCH], batch.y[:BATCH]).backward()
+        optimizer.step()
+    return {"seconds": time.perf_counter() - start}
+
+
+def cora(folder: str) -> dict[str, float]:
+    with open(f"{folder}/nodes.csv") as file:
+        nodes = list(csv.DictReader(file))
+    y = torch.tensor([int(node["label"]) for node in nodes])
+    train, val = (torch.tensor([node["split"] == split for node in nodes]) for split in ["train", "val"])
+    edges = torch.from_numpy(np.loadtxt(f"{folder}/edges.csv", np.int64, delimiter=",", skiprows=1).T.copy())
+    x = torch.from_numpy(np.load(f"{folder}/features.npy"))
+    x = x / x.sum(1, keepdim=True)
+    first, second = GCNConv(1433, 16, cached=True), GCNConv(16, 7, cached=True)
+    optimizer = torch.optim.Adam(
+        [*first.parameters(), *second.parameters()], 0.01, weight_decay=5e-4, fused=True
+    )
+
+    def logits(training: bool) -> Any:
+        return second(dropout(first(dropout(x, 0.5, training), edges).relu(), 0.5, training), edges)
+
+    start = time.perf_counter()
+    for _ in range(200):
+        optimizer.zero_grad()
+        cross_entropy(logits(True)[train], y[train]).backward()
+        optimizer.step()
+        with torch.no_grad():
+            accuracy = (logits(False)[val].argmax(-1) == y[val]).float().mean().item()
+    return {"seconds": time.perf_counter() - start, "val_acc": accuracy}
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["load", batches]:
+            print(json.dumps(load(int(batches))))
+        case ["sage", steps]:
+            print(json.dumps(sage(int(steps))))
+        case ["cora", folder]:
+            print(json.dumps(cora(folder)))
+        case _:
+            write()
