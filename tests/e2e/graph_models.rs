@@ -106,6 +106,19 @@ fn dropout_drops_its_share_independently_and_goes_backward_through_the_same_mask
 }
 
 #[test]
+fn relu_in_place_is_libtorchs_forward_and_backward() {
+    for shape in [[0, 4], [3, 7], [4099, 33]] {
+        let [x, slopes] =
+            [(); 2].map(|()| Tensor::randn(shape, (Kind::Float, Device::Cpu)).round_decimals(1));
+        let x = x.set_requires_grad(true);
+        let (ours, theirs) = (Activation::Relu.forward_owned(&x * 1.0).unwrap(), x.relu());
+        let gradient =
+            |output: &Tensor| Tensor::run_backward(&[(output * &slopes).sum(None)], &[&x], false, false);
+        assert!(ours.equal(&theirs) && gradient(&ours)[0].equal(&gradient(&theirs)[0]), "{shape:?}");
+    }
+}
+
+#[test]
 fn skipping_nodes_that_a_layer_no_longer_needs_changes_nothing() {
     let lab = Lab::new();
     lab.write_nodes("n.csv", 200);

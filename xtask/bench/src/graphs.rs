@@ -64,7 +64,7 @@ pub fn graphs(bench: &Bench) -> Result<()> {
     let pyg = |arguments: &str| bench.peer_on(&python, &format!("graphs.py {arguments}"));
     pyg("write")?;
     std::fs::write(bench.path("graph.toml"), CONFIG)?;
-    let [sampling, pyg_sampling, loading, pyg_loading] = medians(1, || {
+    let [sampling, pyg_sampling, loading, pyg_loading] = medians(3, || {
         let mut config = Config::load(bench.path("graph.toml"))?;
         let (data, sampler) = (config.get("data").cloned(), config.get("sampler").cloned());
         config.set("data", json!({"name": "timed-data", "inner": data, "path": bench.path("graph"), "to": bench.path("loading")}))?;

@@ -76,6 +76,8 @@ impl Bench {
             .current_dir(self.scratch.path())
             .stdout(File::create(&output)?)
             .stderr(File::create(&errors)?);
+        // A child's peak starts from its parent's, so that is reset.
+        fs::write("/proc/self/clear_refs", "5")?;
         let start = Instant::now();
         let (pid, mut status) = (command.spawn()?.id() as i32, 0);
         // SAFETY: `rusage` is plain numbers, and both pointers are to locals.

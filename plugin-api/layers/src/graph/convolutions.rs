@@ -139,7 +139,7 @@ impl SageConv {
 impl Convolution for SageConv {
     fn forward(&self, weights: &Weights, messages: Messages<'_>) -> Result<Tensor> {
         let means = aggregate(messages.edges, messages.count(), messages.sources, None, true)?;
-        Ok(self.neighbours.forward(weights, &means)?.addmm(messages.targets, &weights[self.root].tr()))
+        Ok(self.neighbours.forward(weights, &means)?.addmm_(messages.targets, &weights[self.root].tr()))
     }
 }
 
