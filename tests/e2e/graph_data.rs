@@ -261,3 +261,20 @@ fn damaged_files_are_read_or_refused_and_a_pickle_runs_nothing() {
     _ = lab.run("schedule graph.toml data.path=node-data data.name=node-data");
     assert!(!lab.path("ran").exists());
 }
+
+#[test]
+fn features_that_are_gathered_on_several_threads_are_each_nodes_own() {
+    let (lab, nodes, width) = (Lab::new(), 41, 110_000);
+    let x = (0..nodes * width).map(|at| (at / width) as f32).collect();
+    let ring = (0..nodes).chain((1..=nodes).map(|node| node % nodes)).map(|node| node as i64).collect();
+    let arrays = sconce::Tensors::new()
+        .with("x", sconce::Tensor::from_vec(x, &[nodes, width]).unwrap())
+        .with("y", sconce::Tensor::from_vec((0..nodes as i64).map(|node| node % 2).collect(), &[nodes]).unwrap())
+        .with("edge_index", sconce::Tensor::from_vec::<i64>(ring, &[2, nodes]).unwrap());
+    lab.write_tensors("wide.safetensors", &arrays);
+    lab.write_graph_config("name = 'node-data'\nsplit = [1.0]\n[sampler]\nname = 'neighbor-sampler'\nnum_neighbors = [1]");
+    let batch = lab.record("data.path=wide.safetensors").remove(0);
+    let expected = batch.get("n_id").into_iter().flat_map(|node| std::iter::repeat_n(node, width));
+    assert_eq!(batch.get("n_id").len(), nodes);
+    assert!(batch.get("x").into_iter().eq(expected));
+}

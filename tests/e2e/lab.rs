@@ -158,6 +158,11 @@ impl Lab {
         tensors.map(|(name, view)| (name.to_owned(), floats(view.data()))).collect()
     }
 
+    pub fn write_tensors(&self, file: &str, tensors: &sconce::Tensors) {
+        let path = self.path(file);
+        sconce_tensor_file::write(fs::File::create(&path).unwrap(), &path, tensors, &[]).unwrap();
+    }
+
     /// A run's last weights.
     pub fn weights(&self, run: &str) -> Weights {
         self.tensors(&format!("{run}/checkpoints/last/model.safetensors"))

@@ -37,7 +37,6 @@ def loader() -> Any:
 
 
 def load(batches: int) -> dict[str, float]:
-    torch.set_num_threads(1)
     neighbours = loader()
     stream = iter(neighbours)
     next(stream), next(stream)
@@ -45,6 +44,7 @@ def load(batches: int) -> dict[str, float]:
     for _ in range(batches):
         next(stream)
     loading, seeds = time.perf_counter() - start, torch.randperm(NODES).split(BATCH)[:batches]
+    torch.set_num_threads(1)
     start = time.perf_counter()
     for nodes in seeds:
         neighbours.node_sampler.sample_from_nodes(NodeSamplerInput(None, nodes))

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::thread;
 
 use sconce_graph::{integers, key};
 use sconce_plugin::{DType, Error, FeatureStore, GraphStore, Handle, Result, Tensor, Tensors};
 
 use crate::cache::Seen;
 use crate::graph::{Graph, Items};
+
+const BYTES_PER_THREAD: usize = 8 << 20;
 
 /// The standard store: tensors that are mapped from files, copy-on-write.
 pub struct Mapped(pub Tensors);
@@ -23,12 +26,29 @@ impl FeatureStore for Mapped {
         let (mut shape, bytes) = (tensor.shape(), tensor.bytes()?);
         let width = bytes.len() / shape[0].max(1);
         let mut gathered = crate::pool::Pooled::take(rows.len() * width);
-        for (place, &row) in gathered.as_mut().chunks_exact_mut(width.max(1)).zip(rows) {
-            place.copy_from_slice(&bytes[row as usize * width..][..width]);
-        }
+        gather(&bytes, width.max(1), rows, gathered.as_mut());
         shape[0] = rows.len();
         Tensor::from_memory(gathered, tensor.dtype()?, &shape)
     }
+}
+
+/// One core cannot use all of the memory's bandwidth, so a large batch is shared among up to four.
+fn gather(bytes: &[u8], width: usize, rows: &[i64], places: &mut [u8]) {
+    let copy = |(places, rows): (&mut [u8], &[i64])| {
+        for (place, &row) in places.chunks_exact_mut(width).zip(rows) {
+            place.copy_from_slice(&bytes[row as usize * width..][..width]);
+        }
+    };
+    let worthwhile = (places.len() / BYTES_PER_THREAD).min(4);
+    if worthwhile < 2 {
+        return copy((places, rows));
+    }
+    let share = rows.len().div_ceil(thread::available_parallelism().map_or(1, usize::from).min(worthwhile));
+    thread::scope(|scope| {
+        for part in places.chunks_mut(share * width).zip(rows.chunks(share)) {
+            scope.spawn(move || copy(part));
+        }
+    });
 }
 
 impl Mapped {
