@@ -21,6 +21,6 @@ fn main() {
         .define("USE_DISTRIBUTED", None)
         .define("USE_C10D_GLOO", None)
         .include("shim")
-        .files(["shim/c10d.cpp", "shim/function.cpp", "shim/tensor.cpp"])
+        .files(["c10d", "function", "overrides", "script", "tensor"].map(|name| format!("shim/{name}.cpp")))
         .compile("sconce_shim");
 }

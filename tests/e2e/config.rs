@@ -73,7 +73,7 @@ fn bad_values_are_refused_by_name() {
         ("trainer.max_steps=-2", "`max_steps`"),
         ("trainer.limit_val_batches=1.5", "`limit_val_batches`"),
         ("trainer.accumulate_grad_batches=0", "above 0"),
-        ("trainer.precision=16", "`precision`"),
+        ("trainer.precision=8", "`precision`"),
         ("trainer.gradient_clip_algorithm=norms", "`norm`?"),
         ("accelerator.devices=0", "`devices`"),
         ("strategy.name=single accelerator.devices=2", "one device"),

@@ -6,7 +6,7 @@ use sconce_multi_tensor::plan::{CHUNK, chunks, shares};
 use sconce_multi_tensor::{Engine, Job, Rule, Simd};
 use sconce_plugin::random::Random;
 use sconce_plugin::{Batch, Task, Tensor};
-use sconce_torch::{ToTorch, tch};
+use sconce_torch::{IntoHandle, ToTorch, tch};
 
 use crate::lab::properties;
 
@@ -56,7 +56,7 @@ proptest! {
         }
         for simd in Simd::available() {
             let [weights, gradients, state] = [&weights, &gradients, &state].map(|values| tensors(values));
-            let job = |at: usize| Job { rule: Momentum(at as f32), weight: &weights[at], gradient: &gradients[at], state: [&state[at]] };
+            let job = |at: usize| Job { rule: Momentum(at as f32), weight: &weights[at], gradient: &gradients[at], working: None, state: [&state[at]] };
             engine(simd, threads).update(&(0..lengths.len()).map(job).collect::<Vec<_>>()).unwrap();
             prop_assert!(weights.iter().map(|weight| weight.to_vec::<f32>().unwrap()).eq(expected.clone()));
         }
@@ -66,10 +66,10 @@ proptest! {
     fn a_sum_of_squares_is_the_same_on_any_path_and_any_number_of_threads(lengths in lengths(), seed: u64) {
         let values = draw(&mut Random::new(seed), &lengths);
         let expected: f64 = values.iter().flatten().map(|&value| f64::from(value).powi(2)).sum();
-        let first = engine(Simd::Auto, 1).sum_of_squares(&tensors(&values)).unwrap();
-        prop_assert!((first - expected).abs() <= 1e-5 * expected);
+        let first = engine(Simd::Auto, 1).sums_of_squares(&tensors(&values)).unwrap();
+        prop_assert!((first.iter().sum::<f64>() - expected).abs() <= 1e-5 * expected);
         for simd in Simd::available() {
-            prop_assert_eq!(engine(simd, 3).sum_of_squares(&tensors(&values)).unwrap(), first);
+            prop_assert_eq!(&engine(simd, 3).sums_of_squares(&tensors(&values)).unwrap(), &first);
         }
     }
 }
@@ -133,5 +133,28 @@ proptest! {
             results
         });
         prop_assert!(fused.iter().zip(&plain).all(|(fused, plain)| fused.allclose(plain, 1e-4, 1e-4, false)));
+    }
+}
+
+proptest! {
+    #![proptest_config(properties(24))]
+
+    #[test]
+    fn gradients_of_16_bits_update_the_master_and_its_working_copy_in_one_pass(lengths in lengths(), is_brain: bool, seed: u64) {
+        let (mut random, kind) = (Random::new(seed), if is_brain { tch::Kind::BFloat16 } else { tch::Kind::Half });
+        let [weights, gradients] = [(); 2].map(|()| draw(&mut random, &lengths));
+        let cast = |tensors: &[Tensor], kind| -> Vec<_> {
+            tensors.iter().map(|tensor| tensor.to_torch().unwrap().to_kind(kind).into_handle()).collect()
+        };
+        let narrow = cast(&tensors(&gradients), kind);
+        let [expected, found] = [cast(&narrow, tch::Kind::Float), narrow].map(|gradients| {
+            let (masters, state, working) = (tensors(&weights), tensors(&weights), cast(&tensors(&weights), kind));
+            let job = |at: usize| Job { rule: Momentum(0.5), weight: &masters[at], gradient: &gradients[at], working: Some(&working[at]), state: [&state[at]] };
+            engine(Simd::Auto, 2).update(&(0..lengths.len()).map(job).collect::<Vec<_>>()).unwrap();
+            let numbers = |tensors: &[Tensor]| Vec::from_iter(tensors.iter().map(|tensor| tensor.to_f64().unwrap()));
+            assert_eq!(numbers(&working), numbers(&cast(&masters, kind)));
+            (numbers(&masters), engine(Simd::Auto, 2).sums_of_squares(&gradients).unwrap())
+        });
+        prop_assert_eq!(found, expected);
     }
 }

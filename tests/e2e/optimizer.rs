@@ -1,4 +1,4 @@
-//! `fused-adam`, fed chosen gradients through the trainer.
+//! The fused optimizers, fed chosen gradients through the trainer.
 
 use schemars::JsonSchema;
 use sconce::{Loader, Loaders, Result, Tensor, Tensors};
@@ -161,11 +161,20 @@ fn a_group_pattern_that_matches_nothing_is_an_error() {
 fn every_vector_path_agrees_with_pytorch_on_tensors_of_every_form() {
     let lab = Lab::new();
     let shapes: std::collections::BTreeMap<String, Vec<usize>> =
-        serde_json::from_value(lab.python("adam.py").json()).unwrap();
+        serde_json::from_value(lab.python("optimizers.py").json()).unwrap();
     let (start, gradients) =
         (lab.tensors("start.safetensors"), std::sync::Arc::new(lab.tensors("gradients.safetensors")));
     let cases = [
         ("adam", "adam_w_mode = false, weight_decay = 0.01"),
+        ("sgd", "name = 'fused-sgd', weight_decay = 0.1"),
+        ("momentum", "name = 'fused-sgd', momentum = 0.9, dampening = 0.3"),
+        ("nesterov", "name = 'fused-sgd', momentum = 0.8, weight_decay = 0.1, nesterov = true"),
+        (
+            "adagrad",
+            "name = 'fused-adagrad', lr_decay = 0.01, weight_decay = 0.1, initial_accumulator_value = 0.5",
+        ),
+        ("lamb", "name = 'fused-lamb'"),
+        ("novograd", "name = 'fused-novograd', weight_decay = 0.01"),
         ("adamw", "weight_decay = 0.1"),
         ("adamw", "weight_decay = 0.1, name = 'transposing'"),
         ("amsgrad", "weight_decay = 0.1, amsgrad = true, betas = [0.8, 0.9], eps = 1e-3"),

@@ -16,13 +16,14 @@ pub fn cue(step: u64, action: &str) -> String {
 }
 
 #[track_caller]
-fn assert_same_run(lab: &Lab, one: &str, other: &str) {
-    assert!(lab.weights(one) == lab.weights(other), "the weights differ");
+pub fn assert_same_run(lab: &Lab, one: &str, other: &str) {
+    let bytes = |run| fs::read(lab.path(&format!("{run}/checkpoints/last/model.safetensors"))).unwrap();
+    assert!(bytes(one) == bytes(other), "the weights differ");
     assert_eq!(lab.read(&format!("{one}/metrics.csv")), lab.read(&format!("{other}/metrics.csv")));
     assert_eq!(lab.list(&format!("{one}/checkpoints")), lab.list(&format!("{other}/checkpoints")));
     let summary =
         |run| serde_json::from_str::<serde_json::Value>(&lab.read(&format!("{run}/summary.json"))).unwrap();
-    for key in ["status", "global_step", "epoch", "metrics", "lr_sum"] {
+    for key in ["status", "global_step", "epoch", "metrics", "lr_sum", "loss_scale"] {
         assert_eq!(summary(one)[key], summary(other)[key]);
     }
 }

@@ -1,16 +1,19 @@
 //! `sconce doctor`: what this machine has, what it lacks, and the fix.
 
 use std::fs;
+use std::path::PathBuf;
 
-use sconce_plugin::{Error, Result};
+use sconce_plugin::{Accelerator, Error, Result};
 use serde_json::json;
 
-use super::report::{Report, table};
+use super::report::{Report, plain, table};
 use crate::config::defaults;
 use crate::registry::Registry;
 use crate::runtime;
+use crate::session::Job;
 
-pub fn doctor(registry: &Registry) -> Result<Report> {
+pub fn doctor(plugin_path: Vec<PathBuf>) -> Result<Report> {
+    let registry = Registry::discover(&plugin_path)?;
     let mut problems: Vec<(String, String)> = Vec::new();
     let mut note = |error: Error, fix: &str| {
         problems.push((error.message().to_owned(), error.help().unwrap_or(fix).to_owned()))
@@ -56,6 +59,13 @@ pub fn doctor(registry: &Registry) -> Result<Report> {
         }
     }
 
+    // Whatever keeps it from being made has been noted above.
+    let described = libtorch.as_ref().and_then(|_| {
+        let mut assembly = Job { plugin_path, ..Job::default() }.assemble(&["accelerator"]).ok()?;
+        assembly.make::<dyn Accelerator>("accelerator").ok()?.describe().ok()
+    });
+    let matmul = described
+        .and_then(|facts| facts.iter().find(|(name, _)| *name == "matmul").map(|(_, how)| plain(how)));
     let (cores, features, gpus) =
         (std::thread::available_parallelism().map_or(1, usize::from), cpu_features(), gpus());
     let places: Vec<_> = registry.places.iter().map(|place| place.display().to_string()).collect();
@@ -73,6 +83,7 @@ pub fn doctor(registry: &Registry) -> Result<Report> {
             ),
         ),
         ("CPU", format!("{cores} cores; {}", or_none(features.join(", ")))),
+        ("matmul", matmul.clone().unwrap_or("unknown".to_owned())),
         ("GPUs", or_none(gpus.join(", "))),
         ("plugins", format!("{loaded} components load, from {}", places.join(", "))),
     ];
@@ -82,7 +93,7 @@ pub fn doctor(registry: &Registry) -> Result<Report> {
     let json = json!({
         "version": env!("CARGO_PKG_VERSION"),
         "libtorch": libtorch.map(|(folder, source)| json!({"version": sconce_libtorch::VERSION, "folder": folder, "source": source})),
-        "cpu": {"cores": cores, "features": features},
+        "cpu": {"cores": cores, "features": features, "matmul": matmul},
         "gpus": gpus,
         "plugins": {"loaded": loaded, "searched": places},
         "problems": problems.iter().map(|(problem, fix)| json!({"problem": problem, "fix": fix})).collect::<Vec<_>>(),

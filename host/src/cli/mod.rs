@@ -4,6 +4,7 @@ mod arguments;
 mod chart;
 mod check;
 mod doctor;
+mod fetch;
 mod fit;
 mod init;
 mod plugin;
@@ -20,14 +21,13 @@ use report::Report;
 use sconce_plugin::{Error, Result, Split};
 use serde_json::json;
 
-use crate::config::resolve::{Resolved, SECTIONS};
 use crate::ranks::{self, Done, Work};
 use crate::registry::Registry;
 use crate::run_folder::{self, Existing};
 use crate::session::Job;
 use crate::training::Manner;
 use crate::training::summary::metrics_json;
-use crate::{Config, Program, logs, runtime, signals};
+use crate::{Config, Program, logs, signals};
 
 /// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
@@ -91,19 +91,8 @@ fn run(Arguments { command, plugin_path, .. }: Arguments) -> Result<Report> {
         Command::Check(config) => check::check(&config.job(plugin_path)?),
         Command::Schedule { config, at } => schedule::schedule(&config.job(plugin_path)?, &at),
         Command::Init { dir } => init::init(&dir),
-        Command::Fetch { config } => {
-            let libtorch = runtime::obtain()?;
-            if let Some(config) = config {
-                let sections = SECTIONS.map(|(section, _)| section);
-                Resolved::new(Config::load(config)?)?.check(&Registry::discover(&plugin_path)?, &sections)?;
-            }
-            let folder = libtorch.folder.display().to_string();
-            Ok(Report::new(
-                json!({"status": "finished", "libtorch": folder}),
-                format!("libtorch is in {folder}\n"),
-            ))
-        }
-        Command::Doctor => doctor::doctor(&Registry::discover(&plugin_path)?),
+        Command::Fetch { config } => fetch::fetch(config, plugin_path),
+        Command::Doctor => doctor::doctor(plugin_path),
         Command::Plugin(PluginCommand::List) => Ok(plugin::list(&Registry::discover(&plugin_path)?)),
         Command::Plugin(PluginCommand::Info { name }) => {
             plugin::info(&Registry::discover(&plugin_path)?, &name)

@@ -2,6 +2,7 @@
 
 pub(crate) mod defaults;
 mod overrides;
+pub(crate) mod precision;
 pub(crate) mod resolve;
 pub(crate) mod settings;
 mod toml_file;

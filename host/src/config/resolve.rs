@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::overrides::without_nulls;
+use super::precision::Precision;
 use super::settings::{Settings, TrainerOptions};
 use super::{Config, defaults, join};
 use crate::registry::Registry;
@@ -32,6 +33,9 @@ pub struct Resolved {
     pub config: Config,
     pub settings: Settings,
     pub trainer: TrainerOptions,
+    pub precision: Precision,
+    /// Whether an option names something on a hub.
+    pub uses_hub: bool,
 }
 
 impl Resolved {
@@ -50,9 +54,10 @@ impl Resolved {
         }
         let settings = config.own_options("")?;
         let trainer: TrainerOptions = config.own_options("trainer")?;
-        trainer.check().map_err(|error| config.blame("trainer", error))?;
+        let precision = trainer.check().and_then(|()| Precision::new(&trainer));
+        let precision = precision.map_err(|error| config.blame("trainer", error))?;
         config.name_defaults(&trainer)?;
-        Ok(Self { config, settings, trainer })
+        Ok(Self { config, settings, trainer, precision, uses_hub: false })
     }
 
     /// Checks and completes the options of the components in `sections`, before any of them is made.
@@ -75,7 +80,7 @@ impl Resolved {
         for (key, entry) in found {
             let factory = registry.load(entry)?;
             let (schema, mut given) = (factory.schema()?, config.options_of(&key));
-            config.complete(&key, &mut given, &schema)?;
+            self.uses_hub |= config.complete(&key, &mut given, &schema)?;
             let checked = factory.validate(&given).and_then(|()| deny_unknown(&given, &schema));
             checked.map_err(|error| {
                 let info = format!("`sconce plugin info {}` lists the options", entry.name);
@@ -197,11 +202,10 @@ impl Config {
         self.put("callbacks", callbacks.into())
     }
 
-    /// Fills in the defaults that `schema` gives, and makes its paths absolute.
-    fn complete(&self, key: &str, value: &mut Value, schema: &Value) -> Result<()> {
-        let alternatives =
-            ["anyOf", "oneOf"].into_iter().filter_map(|word| schema[word].as_array()).flatten();
-        let forms: Vec<_> = alternatives.chain([schema]).collect();
+    /// Fills in the defaults that `schema` gives, and makes its paths absolute. Says whether it met a hub's name.
+    fn complete(&self, key: &str, value: &mut Value, schema: &Value) -> Result<bool> {
+        let mut uses_hub = false;
+        let forms = forms_of(schema);
         let allows = |form: &Value, name: &str| {
             form["type"] == name || form["type"].as_array().is_some_and(|types| types.contains(&name.into()))
         };
@@ -217,16 +221,26 @@ impl Config {
             Value::String(text) if forms.iter().any(|form| form["format"] == "path") => {
                 *text = self.absolute(key, text)?
             }
+            Value::String(text)
+                if forms.iter().any(|form| form["format"] == "path-or-name")
+                    && schema["default"] != **text =>
+            {
+                let path = self.absolute(key, text)?;
+                uses_hub = !text.starts_with(['.', '/', '~']) && !Path::new(&path).exists();
+                if !uses_hub {
+                    *text = path;
+                }
+            }
             Value::Array(items) => {
-                let Some(form) = forms.iter().find(|form| allows(form, "array")) else { return Ok(()) };
+                let Some(form) = forms.iter().find(|form| allows(form, "array")) else { return Ok(false) };
                 for (index, item) in items.iter_mut().enumerate() {
-                    self.complete(&format!("{key}.{index}"), item, &form["items"])?;
+                    uses_hub |= self.complete(&format!("{key}.{index}"), item, &form["items"])?;
                 }
             }
             Value::Object(table) => {
                 let tables: Vec<_> = forms.iter().filter(|form| allows(form, "object")).collect();
                 // Which of several forms of table is meant is for the component to say.
-                let [form] = tables[..] else { return Ok(()) };
+                let [form] = tables[..] else { return Ok(false) };
                 for (name, property) in form["properties"].as_object().into_iter().flatten() {
                     if !property["default"].is_null() && !table.contains_key(name) {
                         table.insert(name.clone(), without_nulls(property["default"].clone()));
@@ -234,12 +248,12 @@ impl Config {
                 }
                 for (name, value) in table {
                     let property = form["properties"].get(name).unwrap_or(&form["additionalProperties"]);
-                    self.complete(&join(key, name), value, property)?;
+                    uses_hub |= self.complete(&join(key, name), value, property)?;
                 }
             }
             _ => {}
         }
-        Ok(())
+        Ok(uses_hub)
     }
 
     fn absolute(&self, key: &str, text: &str) -> Result<String> {
@@ -260,6 +274,12 @@ impl Config {
         let path = tidy.unwrap_or(path).into_os_string().into_string();
         path.map_err(|path| self.fault(key, format!("the path {} is not UTF-8", path.display())))
     }
+}
+
+/// A schema's alternatives, theirs in turn, and itself.
+fn forms_of(schema: &Value) -> Vec<&Value> {
+    let alternatives = ["anyOf", "oneOf"].into_iter().filter_map(|word| schema[word].as_array()).flatten();
+    alternatives.flat_map(forms_of).chain([schema]).collect()
 }
 
 /// Keeps the config strict for a plugin whose options forgot `deny_unknown_fields`.

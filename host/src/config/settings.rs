@@ -43,8 +43,15 @@ pub struct TrainerOptions {
     pub gradient_clip_val: f64,
     /// Whether the norm of the whole gradient is clipped, or each value.
     pub gradient_clip_algorithm: Clip,
-    /// The precision of the forward pass.
-    pub precision: Precision,
+    /// `32-true`, `bf16-mixed`, `16-mixed`, `bf16-true` or `16-true`.
+    pub precision: NumberOrName,
+    /// Under `bf16-true` and `16-true`, update `float32` copies of the weights.
+    pub master_weights: bool,
+    /// What the loss is multiplied by for the backward pass: a number, `dynamic`, or `auto`, which is `dynamic`
+    /// under `16-mixed` and `16-true` and otherwise 1.
+    pub loss_scale: NumberOrName,
+    /// Take the statistics of batch norms over all ranks.
+    pub sync_batchnorm: bool,
     /// Log a row after this many steps, and after each validation and epoch.
     pub log_every_n_steps: NonZeroU64,
     /// Show a bar on a terminal, and plain lines elsewhere.
@@ -78,7 +85,10 @@ impl Default for TrainerOptions {
             accumulate_grad_batches: NonZeroUsize::MIN,
             gradient_clip_val: 0.0,
             gradient_clip_algorithm: Clip::Norm,
-            precision: Precision::Name("32-true".to_owned()),
+            precision: NumberOrName::Name("32-true".to_owned()),
+            master_weights: true,
+            loss_scale: NumberOrName::Name("auto".to_owned()),
+            sync_batchnorm: false,
             log_every_n_steps: const { NonZeroU64::new(50).unwrap() },
             enable_progress_bar: true,
             enable_checkpointing: true,
@@ -106,9 +116,9 @@ pub enum Clip {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a name such as \"32-true\"")]
-pub enum Precision {
-    Bits(u64),
+#[serde(untagged, expecting = "expected a number or a name")]
+pub enum NumberOrName {
+    Number(f64),
     Name(String),
 }
 
@@ -136,11 +146,7 @@ impl TrainerOptions {
                 .with_help("`limit_val_batches = 0` turns validation off"));
         }
         require(self.gradient_clip_val >= 0.0, "gradient_clip_val", "0 or more", self.gradient_clip_val)?;
-        let precision = match &self.precision {
-            Precision::Bits(bits) => bits.to_string(),
-            Precision::Name(name) => name.clone(),
-        };
-        require(["32", "32-true"].contains(&precision.as_str()), "precision", "\"32-true\"", precision)
+        Ok(())
     }
 
     pub fn limit(&self, split: Split) -> Amount {

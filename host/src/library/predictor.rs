@@ -57,7 +57,7 @@ impl Predictor {
                 )));
             }
         }
-        self.0.outputs(&self.0.to_device(Batch::new(inputs, len))?)
+        self.0.outputs(Batch::new(inputs, len))
     }
 
     /// Preprocesses records, each an object from column names to cells, and predicts them.
@@ -68,7 +68,7 @@ impl Predictor {
             return Ok(Vec::new());
         }
         let _logger = logs::fallback();
-        let outputs = self.0.outputs(&self.0.to_device(self.0.data.encode(records)?)?)?;
+        let outputs = self.0.outputs(self.0.data.encode(records)?)?;
         let rows = Layout::new(&self.0.dataset, None).rows(None, &outputs)?;
         Ok((0..rows.len()).map(|row| rows.json(row)).collect())
     }

@@ -91,12 +91,21 @@ pub fn collect(session: &Session) -> Result<Tensors> {
         Ok(())
     })?;
     let whole = |(name, first): (&str, &Tensor)| {
+        let parts = parts.iter().map(|outputs| outputs.get(name)).collect::<Result<Vec<_>>>()?;
         let (mut shape, mut bytes) = (first.shape(), Vec::new());
-        shape[0] = 0;
-        for outputs in &parts {
-            let part = outputs.get(name)?;
-            shape[0] += part.shape()[0];
-            bytes.extend_from_slice(&part.bytes()?);
+        shape[0] = parts.iter().map(|part| part.shape()[0]).sum();
+        let is_text = rows::is_text(&session.dataset.schema.task, first);
+        if is_text {
+            shape[1] = parts.iter().map(|part| part.shape()[1]).max().unwrap_or(0);
+        }
+        for part in parts {
+            if !is_text {
+                bytes.extend_from_slice(&part.bytes()?);
+                continue;
+            }
+            for text in rows::texts(part)? {
+                bytes.extend(text.bytes().chain(std::iter::repeat(0)).take(shape[1]));
+            }
         }
         Ok((name.to_owned(), Tensor::from_memory(bytes, first.dtype()?, &shape)?))
     };
@@ -111,7 +120,7 @@ fn for_each_part(
     let mut rows = 0;
     for index in 0..session.some_batches(Split::Predict)? {
         let address = session.address(Split::Predict, 0, index);
-        let outputs = session.outputs(&session.batch(&address)?)?;
+        let outputs = session.outputs(session.read(&address)?)?;
         for (mut ids, outputs) in session.world.gather_rows(session.data.ids(&address)?, outputs)? {
             let Some(len @ 1..) = outputs.iter().next().map(|(_, tensor)| tensor.shape()[0]) else {
                 continue;

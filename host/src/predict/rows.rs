@@ -50,6 +50,19 @@ fn integer(text: &str) -> Option<i64> {
     text.parse().ok().filter(|number: &i64| number.to_string() == text)
 }
 
+pub fn is_text(task: &Task, output: &Tensor) -> bool {
+    matches!((task, output.dtype(), output.shape().len()), (Task::NextToken { .. }, Ok(DType::U8), 2))
+}
+
+/// Each row, without the zeros after its end.
+pub fn texts(output: &Tensor) -> Result<Vec<String>> {
+    let (bytes, shape) = (output.bytes()?, output.shape());
+    let text = |row: usize| {
+        String::from_utf8_lossy(&bytes[row * shape[1]..][..shape[1]]).trim_end_matches('\0').to_owned()
+    };
+    Ok((0..shape[0]).map(text).collect())
+}
+
 /// Columns of one length.
 #[derive(Default)]
 pub struct Rows {
@@ -96,6 +109,7 @@ impl Rows {
 
 /// Which columns there are: `id`, `prediction`, and then the probabilities or the output that was asked for.
 pub struct Layout<'a> {
+    task: &'a Task,
     classes: &'a [String],
     has_integer_classes: bool,
     has_integer_ids: bool,
@@ -107,7 +121,13 @@ impl<'a> Layout<'a> {
         let classes =
             if let Task::Classification { classes } = &dataset.schema.task { &classes[..] } else { &[] };
         let has_integer_classes = classes.iter().all(|class| integer(class).is_some());
-        Self { classes, has_integer_classes, has_integer_ids: dataset.integer_ids, output }
+        Self {
+            task: &dataset.schema.task,
+            classes,
+            has_integer_classes,
+            has_integer_ids: dataset.integer_ids,
+            output,
+        }
     }
 
     pub fn rows(&self, ids: Option<Vec<String>>, outputs: &Tensors) -> Result<Rows> {
@@ -131,6 +151,7 @@ impl<'a> Layout<'a> {
                 let labels = prediction.to_f64()?.into_iter().map(label).collect::<Result<_>>()?;
                 rows.push("prediction", Column::of_labels(labels, self.has_integer_classes));
             }
+            Some(text) if is_text(self.task, text) => rows.push("prediction", Column::Text(texts(text)?)),
             Some(prediction) => rows.spread_numbered(prediction, "prediction")?,
             None => {}
         }
@@ -139,6 +160,7 @@ impl<'a> Layout<'a> {
             Some(tensor) if name == "probabilities" && tensor.shape()[1..] == [self.classes.len()] => {
                 rows.spread(tensor, |index| format!("probability_{}", self.classes[index]))?;
             }
+            Some(text) if is_text(self.task, text) => rows.push(name, Column::Text(texts(text)?)),
             Some(tensor) => rows.spread_numbered(tensor, name)?,
             None => {}
         }

@@ -68,7 +68,12 @@ impl Assembly {
     /// Checks the options of `sections`, which are all that may then be made.
     pub fn new(mut resolved: Resolved, registry: Arc<Registry>, sections: &[&str]) -> Result<Self> {
         resolved.check(&registry, sections)?;
-        let facts = Facts { seed: resolved.settings.seed, ..Facts::default() };
+        let facts = Facts {
+            seed: resolved.settings.seed,
+            autocast: resolved.precision.autocast,
+            sync_batchnorm: resolved.trainer.sync_batchnorm,
+            ..Facts::default()
+        };
         Ok(Self { resolved, facts, parts: Vec::new(), registry, own: Own::new() })
     }
 

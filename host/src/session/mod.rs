@@ -6,6 +6,8 @@ mod rig;
 mod scoring;
 mod weights;
 
+use std::sync::Mutex;
+
 use assembly::Assembly;
 pub use job::{FOR_SCORING, Job};
 pub use rig::Rig;
@@ -29,6 +31,8 @@ pub struct Session {
     pub declarations: Vec<Declaration>,
     pub parameters: Vec<Parameter>,
     has_given_weights: bool,
+    /// A model may remember one pass of a prediction for the next, so threads take turns.
+    predicting: Mutex<()>,
 }
 
 impl Session {
@@ -41,6 +45,7 @@ impl Session {
         let blame = |error| assembly.blame("trainer", error);
         let mut declarations = model.parameters()?;
         weights::freeze(&mut declarations, &trainer.freeze).map_err(blame)?;
+        assembly.resolved.precision.narrow(&mut declarations);
         let given = match (start, &trainer.init_from) {
             (Some(start), _) => weights::fit(start, &declarations, &[])?,
             (None, Some(path)) => {
@@ -71,6 +76,7 @@ impl Session {
             declarations,
             parameters: Vec::new(),
             has_given_weights,
+            predicting: Mutex::default(),
         };
         agreement::on_data(&session)?;
         let Self { assembly, strategy, declarations, parameters, .. } = &mut session;
@@ -103,7 +109,12 @@ impl Session {
 
     fn overwrite(&self, given: &[Option<Tensor>]) -> Result<()> {
         for (given, parameter) in given.iter().zip(&self.parameters) {
-            given.iter().try_for_each(|given| self.accelerator.copy(given, parameter.value()))?;
+            let Some(given) = given else { continue };
+            self.accelerator.copy(given, parameter.value())?;
+            parameter
+                .working()
+                .iter()
+                .try_for_each(|working| self.accelerator.copy(parameter.value(), working))?;
         }
         Ok(())
     }
@@ -111,11 +122,12 @@ impl Session {
     /// The weights and every component's state, on the CPU. What is there already is shared, not copied.
     pub fn snapshot(&self) -> Result<Snapshot> {
         let to_host = |tensor: &Tensor| self.accelerator.to_host(tensor);
-        let mut weights: Tensors = self
-            .parameters
-            .iter()
-            .map(|parameter| (parameter.name().to_owned(), parameter.value().clone()))
-            .collect();
+        let mut weights = Tensors::new();
+        for (parameter, declared) in self.parameters.iter().zip(&self.declarations) {
+            for name in [&declared.name].into_iter().chain(&declared.aliases) {
+                weights.push(name.clone(), parameter.value().clone());
+            }
+        }
         weights.try_map(to_host)?;
         let mut snapshot =
             Snapshot { source: "the trainer's state".to_owned(), weights, states: [].into(), record: None };

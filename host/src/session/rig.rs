@@ -1,6 +1,6 @@
 //! The first two components, which decide the processes and the devices before any data is read.
 
-use sconce_plugin::{Accelerator, Handle, Result, Strategy};
+use sconce_plugin::{Ability, Accelerator, Handle, Result, Strategy};
 
 use super::assembly::Assembly;
 use crate::ranks::World;
@@ -22,8 +22,18 @@ impl Rig {
     /// Takes up this rank's place and its device.
     pub fn activate(&mut self, world: World, local_rank: usize, local_size: usize) -> Result<()> {
         self.world = world;
+        let config = &self.assembly.resolved.config;
+        if self.assembly.facts.sync_batchnorm
+            && self.world.size > 1
+            && !self.strategy.abilities()?.contains(&Ability::SyncsBatchNorm)
+        {
+            let fault = format!("strategy `{}` cannot synchronise batch norms", self.strategy.name());
+            return Err(config.fault("trainer.sync_batchnorm", fault));
+        }
         self.accelerator
             .activate(local_rank, local_size)
-            .map_err(|error| self.assembly.blame("accelerator", error))
+            .map_err(|error| self.assembly.blame("accelerator", error))?;
+        let tried = self.accelerator.in_precision(self.assembly.facts.autocast, || Ok(()));
+        tried.map_err(|error| config.blame("trainer", error.at_option("precision")))
     }
 }

@@ -1,7 +1,7 @@
 //! Batches, cut among the ranks, and what the model makes of them outside training.
 
 use sconce_plugin::random::derive;
-use sconce_plugin::{Batch, BatchAddress, Error, Result, Split, Tensors};
+use sconce_plugin::{Batch, BatchAddress, DType, Error, Result, Sequel, Split, Tensor, Tensors};
 use serde::{Deserialize, Serialize};
 
 use super::Session;
@@ -53,13 +53,26 @@ impl Session {
         BatchAddress::new(split, epoch, index).part(self.world.rank, self.world.size)
     }
 
-    /// A batch, on the device.
-    pub fn batch(&self, address: &BatchAddress) -> Result<Batch> {
-        self.to_device(self.data.batch(address).map_err(|error| self.assembly.blame("data", error))?)
+    /// A batch, as the data module gives it.
+    pub fn read(&self, address: &BatchAddress) -> Result<Batch> {
+        self.data.batch(address).map_err(|error| self.assembly.blame("data", error))
     }
 
-    pub fn to_device(&self, batch: Batch) -> Result<Batch> {
-        batch.try_map(|tensor| self.accelerator.to_device(tensor))
+    /// A batch, as the model takes it.
+    pub fn batch(&self, address: &BatchAddress) -> Result<Batch> {
+        self.to_device(self.read(address)?)
+    }
+
+    /// Inputs take the type of the weights, and targets keep their own.
+    fn to_device(&self, batch: Batch) -> Result<Batch> {
+        let stored = self.assembly.resolved.precision.stored;
+        batch.try_map(|name, tensor: &Tensor| match stored {
+            Some(dtype) if tensor.dtype()? == DType::F32 && !["y", "weight"].contains(&name) => {
+                let narrow = self.accelerator.zeros(&tensor.shape(), dtype)?;
+                self.accelerator.copy(tensor, &narrow).map(|()| narrow)
+            }
+            _ => self.accelerator.to_device(tensor),
+        })
     }
 
     /// Adds up all the ranks' shares. The weight is less than the global one where a rank skipped its part.
@@ -102,9 +115,32 @@ impl Session {
         Ok(Some(metrics))
     }
 
-    /// The model's outputs for a batch, on the CPU.
-    pub fn outputs(&self, batch: &Batch) -> Result<Tensors> {
-        let mut outputs = self.strategy.predict(batch)?;
+    /// The final outputs for a batch, on the CPU, after as many passes as the data module asks for.
+    pub fn outputs(&self, batch: Batch) -> Result<Tensors> {
+        let (_turn, mut sequel) = (self.predicting.lock(), Sequel::Again(batch));
+        loop {
+            match &sequel {
+                Sequel::Again(batch) => {
+                    let outputs = self.one_pass(batch.clone())?;
+                    sequel = if batch.is_empty() {
+                        Sequel::Done(outputs)
+                    } else {
+                        self.data.follow(batch, outputs)?
+                    };
+                }
+                // Ranks that share a model must all take every pass.
+                _ => drop(self.one_pass(Batch::new(Tensors::new(), 0))?),
+            }
+            let goes_on = self.world.gather(matches!(sequel, Sequel::Again(_)))?.contains(&true);
+            if let (false, Sequel::Done(outputs)) = (goes_on, &sequel) {
+                return Ok(outputs.clone());
+            }
+        }
+    }
+
+    fn one_pass(&self, batch: Batch) -> Result<Tensors> {
+        let batch = self.to_device(batch)?;
+        let mut outputs = self.strategy.predict(&batch)?;
         outputs.try_map(|tensor| self.accelerator.to_host(tensor))?;
         if let Some((name, tensor)) =
             outputs.iter().find(|(_, tensor)| tensor.shape().first() != Some(&batch.len()))

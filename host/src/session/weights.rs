@@ -38,7 +38,8 @@ pub fn fit(
     }
     let is_wanted = |name: &&str| !skip.iter().any(|pattern| pattern.matches(name));
     let saved: HashMap<_, _> = snapshot.weights.iter().filter(|(name, _)| is_wanted(name)).collect();
-    let declared: HashSet<_> = declared_names().collect();
+    let aliases = declarations.iter().flat_map(|declared| &declared.aliases).map(String::as_str);
+    let declared: HashSet<_> = declared_names().chain(aliases).collect();
 
     let missing: Vec<_> =
         declared_names().filter(is_wanted).filter(|name| !saved.contains_key(name)).collect();

@@ -125,6 +125,13 @@ pub fn warn_of_inputs(record: &Record, dataset: &Dataset) {
             );
         }
     }
+    if matches!(dataset.schema.task, Task::NextToken { .. })
+        && record.schema.details != dataset.schema.details
+    {
+        tracing::warn!(
+            "the weights of `init_from` were trained with another tokenizer, or on other characters"
+        );
+    }
     if let (Task::Classification { classes: was }, Task::Classification { classes: is }) =
         (&record.schema.task, &dataset.schema.task)
         && was.len() == is.len()

@@ -3,6 +3,7 @@
 mod callbacks;
 pub mod changes;
 mod display;
+mod loss_scale;
 pub mod plan;
 pub mod progress;
 mod run;
@@ -218,6 +219,8 @@ impl Training {
             peak_memory_bytes,
             metrics: progress.running.latest.clone(),
             lr_sum: progress.lr_sum,
+            loss_scale: progress.loss_scale.value(self.session.assembly.resolved.precision.scaling),
+            skipped_steps: progress.loss_scale.skipped_steps,
             best_checkpoint: best.canonicalize().ok(),
             seconds: progress.seconds,
         }

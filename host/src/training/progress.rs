@@ -3,6 +3,7 @@
 use sconce_plugin::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
+use super::loss_scale::LossScale;
 use crate::metrics::{Metrics, Totals};
 
 /// The most points that a curve keeps.
@@ -24,6 +25,7 @@ pub struct Progress {
     pub unclosed: Option<Taken>,
     /// Why a callback stopped the run.
     pub stopped: Option<String>,
+    pub loss_scale: LossScale,
     pub seconds: Seconds,
     /// Kept beside the tensors, since it may be large and may hold NaN.
     #[serde(skip)]

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use sconce_plugin::options::list;
-use sconce_plugin::{Error, Handle, Optimizer, Parameter, Result, Schedule, Split, Tensor};
+use sconce_plugin::{Ability, Error, Handle, Optimizer, Parameter, Result, Schedule, Split, Tensor};
 use serde_json::Value;
 
 use super::changes::Stamp;
@@ -54,7 +54,7 @@ impl Rate {
 pub struct Stepper {
     pub rate: Rate,
     optimizer: Handle<dyn Optimizer>,
-    folds_factor: bool,
+    abilities: Vec<Ability>,
     trainable: Vec<Parameter>,
 }
 
@@ -73,7 +73,7 @@ impl Stepper {
         optimizer.prepare(&trainable).map_err(|error| assembly.blame("optimizer", error))?;
         Ok(Self {
             rate: Rate::new(assembly, total_steps)?,
-            folds_factor: optimizer.folds_gradient_factor()?,
+            abilities: optimizer.abilities()?,
             optimizer,
             trainable,
         })
@@ -96,7 +96,10 @@ impl Stepper {
 
         let mut share = Share::default();
         batches.iter().for_each(|batch| share.weigh(batch));
-        let scale = if share.global_weight > 0.0 { share.global_weight.recip() } else { 0.0 };
+        let scaling = session.assembly.resolved.precision.scaling;
+        let loss_scale = progress.loss_scale.value(scaling);
+        let scale =
+            if share.global_weight > 0.0 { loss_scale.unwrap_or(1.0) / share.global_weight } else { 0.0 };
         let output = session.strategy.train_step(progress.step, &batches, scale)?;
         share.totals.add(
             &output.metrics,
@@ -108,24 +111,66 @@ impl Stepper {
         let Share { totals, weight, global_weight } = session.pool(share)?;
         seconds.communication +=
             output.communication.as_secs_f64() + if session.world.size > 1 { clock.lap() } else { 0.0 };
-        if let Some(loss) = totals.loss().filter(|loss| !loss.is_finite()) {
+        let bad_loss = totals.loss().filter(|loss| !loss.is_finite());
+        if let (Some(loss), None) = (bad_loss, loss_scale) {
             return Err(diverged(format!("the training loss is {loss} at step {number}")));
         }
 
         let lr = self.rate.at(progress.step)?;
         self.hand_out(session, output.gradients, totals.examples() > 0, number)?;
         // Where examples were skipped, the gradient is the mean over the rest.
-        if weight > 0.0 && weight < global_weight * (1.0 - 1e-6) {
-            session.accelerator.scale(&self.gradients(), global_weight / weight)?;
+        let has_gaps = weight > 0.0 && weight < global_weight * (1.0 - 1e-6);
+        let unscale = if has_gaps { global_weight / weight } else { 1.0 } / loss_scale.unwrap_or(1.0);
+        match self.clip(session, unscale, loss_scale.is_some())? {
+            Ok(factor) if bad_loss.is_none() => {
+                self.update(session, lr, factor)?;
+                progress.loss_scale.note_good_step(scaling);
+                progress.lr_sum += lr;
+            }
+            Err(norm) if loss_scale.is_none() => {
+                return Err(diverged(format!("the gradient's norm is {norm} at step {number}")));
+            }
+            _ => {
+                progress.loss_scale.note_overflow(scaling, number, bad_loss)?;
+                let scale = progress.loss_scale.value(scaling).unwrap_or(1.0);
+                if session.world.rank == 0 {
+                    tracing::warn!("step {number} overflowed and is skipped; the loss scale is now {scale}");
+                }
+            }
         }
-        let factor = self.clip(session, number)?;
+        self.trainable.iter_mut().for_each(|parameter| parameter.set_gradient(None));
+        progress.seconds.optimizer += clock.lap();
+        (progress.step, progress.lr) = (number, lr);
+        Ok(if bad_loss.is_some() { Totals::default() } else { totals })
+    }
+
+    /// Steps the optimizer, and does for it what it cannot do in its own pass.
+    fn update(&mut self, session: &Session, lr: f64, mut factor: f64) -> Result<()> {
+        let (accelerator, casts) = (&session.accelerator, self.abilities.contains(&Ability::Casts));
+        let folds = self.abilities.contains(&Ability::FoldsGradientFactor);
+        for parameter in self.trainable.iter_mut().filter(|_| !casts || !folds) {
+            let (dtype, Some(gradient)) = (parameter.value().dtype()?, parameter.gradient()) else {
+                continue;
+            };
+            if gradient.dtype()? != dtype {
+                let converted = accelerator.zeros(&gradient.shape(), dtype)?;
+                accelerator.copy(gradient, &converted)?;
+                parameter.set_gradient(Some(converted));
+            }
+        }
+        if factor != 1.0 && !folds {
+            accelerator.scale(&self.gradients(), std::mem::replace(&mut factor, 1.0))?;
+        }
         self.optimizer
             .step(&self.trainable, lr, factor)
             .map_err(|error| session.assembly.blame("optimizer", error))?;
-        self.trainable.iter_mut().for_each(|parameter| parameter.set_gradient(None));
-        seconds.optimizer += clock.lap();
-        (progress.step, progress.lr, progress.lr_sum) = (number, lr, progress.lr_sum + lr);
-        Ok(totals)
+        for parameter in self.trainable.iter().filter(|_| !casts) {
+            parameter
+                .working()
+                .iter()
+                .try_for_each(|working| accelerator.copy(parameter.value(), working))?;
+        }
+        Ok(())
     }
 
     fn hand_out(
@@ -164,24 +209,26 @@ impl Stepper {
         self.trainable.iter().filter_map(Parameter::gradient).cloned().collect()
     }
 
-    /// Returns the factor that is left for the optimizer to apply.
-    fn clip(&self, session: &Session, step: u64) -> Result<f64> {
+    /// The factor that both unscales and clips the gradients, or their norm if that is not finite.
+    ///
+    /// One pass over them gives the norm and shows an overflow, and none is needed to unscale.
+    fn clip(&self, session: &Session, unscale: f64, may_overflow: bool) -> Result<Result<f64, f64>> {
         let options = &session.assembly.resolved.trainer;
-        let limit = options.gradient_clip_val;
-        if limit == 0.0 {
-            return Ok(1.0);
+        let limit = Some(options.gradient_clip_val).filter(|limit| *limit > 0.0);
+        let (of_norm, of_value) =
+            if options.gradient_clip_algorithm == Clip::Norm { (limit, None) } else { (None, limit) };
+        let norm = if may_overflow || of_norm.is_some() {
+            session.strategy.gradient_norm(&self.gradients())? * unscale
+        } else {
+            0.0
+        };
+        if !norm.is_finite() {
+            return Ok(Err(norm));
         }
-        let gradients = self.gradients();
-        if options.gradient_clip_algorithm == Clip::Value {
-            return session.accelerator.clamp(&gradients, limit).map(|()| 1.0);
-        }
-        let norm = session.strategy.gradient_norm(&gradients)?;
-        match limit / (norm + NORM_EPSILON) {
-            _ if !norm.is_finite() => Err(diverged(format!("the gradient's norm is {norm} at step {step}"))),
-            1.0.. => Ok(1.0),
-            factor if self.folds_factor => Ok(factor),
-            factor => session.accelerator.scale(&gradients, factor).map(|()| 1.0),
-        }
+        of_value
+            .into_iter()
+            .try_for_each(|limit| session.accelerator.clamp(&self.gradients(), limit / unscale))?;
+        Ok(Ok(unscale * of_norm.map_or(1.0, |limit| (limit / (norm + NORM_EPSILON)).min(1.0))))
     }
 
     /// Fails unless every trained weight is finite, so that no checkpoint is spoilt.

@@ -52,6 +52,10 @@ pub struct Summary {
     pub metrics: Metrics,
     /// The learning rate actually spent: its sum over the steps taken.
     pub lr_sum: f64,
+    /// What the next step's loss would be multiplied by, if the loss is scaled.
+    pub loss_scale: Option<f64>,
+    /// The steps that overflowed, and so changed nothing. `global_step` counts them too.
+    pub skipped_steps: u64,
     /// The best checkpoint.
     pub best_checkpoint: Option<PathBuf>,
     /// Where the time went.

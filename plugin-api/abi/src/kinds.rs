@@ -23,6 +23,7 @@ pub trait Accelerator: Send + Sync {
     fn activate(&self, local_rank: usize, local_ranks: usize) -> Outcome<()>;
     fn device(&self) -> Outcome<DlDevice>;
     fn seed(&self, seed: u64) -> Outcome<()>;
+    fn autocast(&self, dtype: ROption<DlDataType>) -> Outcome<()>;
     fn zeros(&self, shape: RSlice<'_, usize>, dtype: DlDataType) -> Outcome<Tensor>;
     fn to_device(&self, tensor: &Tensor) -> Outcome<Tensor>;
     fn to_host(&self, tensor: &Tensor) -> Outcome<Tensor>;
@@ -55,12 +56,21 @@ pub struct BatchAddress {
     pub parts: usize,
 }
 
+/// The batch to predict next or, if there is none, the final outputs.
+#[repr(C)]
+#[derive(StableAbi)]
+pub struct Sequel {
+    pub batch: ROption<Batch>,
+    pub outputs: RVec<NamedTensor>,
+}
+
 #[sabi_trait]
 pub trait DataModule: Send + Sync {
     /// Takes the splits that are needed, and returns a description of the data, both as JSON.
     fn setup(&self, splits: RStr<'_>) -> Outcome<RString>;
     fn batch(&self, address: BatchAddress) -> Outcome<Batch>;
     fn ids(&self, address: BatchAddress) -> Outcome<RVec<RString>>;
+    fn follow(&self, batch: &Batch, outputs: RSlice<'_, NamedTensor>) -> Outcome<Sequel>;
     /// Takes a JSON array of records.
     #[sabi(last_prefix_field)]
     fn encode(&self, records: RStr<'_>) -> Outcome<Batch>;
@@ -89,6 +99,7 @@ pub struct Metric {
 pub struct Parameter {
     pub name: RString,
     pub value: Tensor,
+    pub working: ROption<Tensor>,
     pub trainable: bool,
     pub gradient: ROption<Tensor>,
 }
@@ -141,6 +152,8 @@ pub struct StepOutput {
 
 #[sabi_trait]
 pub trait Strategy: Send + Sync {
+    /// A JSON array of names.
+    fn abilities(&self) -> Outcome<RString>;
     /// 0 nothing, 1 the peers of this process, 2 every rank.
     fn starts(&self) -> Outcome<u32>;
     /// Takes the means to start a rank, and returns this process's role, both as JSON.
@@ -160,7 +173,8 @@ pub trait Strategy: Send + Sync {
 #[sabi_trait]
 pub trait Optimizer: Send + Sync {
     fn prepare(&self, parameters: RSlice<'_, Parameter>) -> Outcome<()>;
-    fn folds_gradient_factor(&self) -> Outcome<bool>;
+    /// A JSON array of names.
+    fn abilities(&self) -> Outcome<RString>;
     #[sabi(last_prefix_field)]
     fn step(&self, parameters: RSlice<'_, Parameter>, lr: f64, gradient_factor: f64) -> Outcome<()>;
 }

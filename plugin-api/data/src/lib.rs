@@ -5,6 +5,7 @@
 
 mod arrays;
 mod builder;
+pub mod cache;
 mod delimited;
 pub mod limits;
 mod numbers;
@@ -111,4 +112,9 @@ fn reader_for(path: &Path) -> Result<Reader> {
         (_, "safetensors") => arrays::read_safetensors,
         _ => delimited::read,
     })
+}
+
+/// A text file as UTF-8 with `\n` line ends, from gzip and UTF-16 too, or from the `encoding` of that name.
+pub fn open_text(path: &Path, encoding: Option<&str>) -> Result<Box<dyn Read>> {
+    delimited::stream::open(path, encoding, &mut Vec::new())
 }

@@ -3,10 +3,12 @@
 use sconce_plugin::{
     Accelerator, Collectives, DType, Declaration, Error, Handle, Operation, Reduce, Result, Tensor, Work,
 };
+use sconce_torch::tch::Kind;
+use sconce_torch::{IntoHandle, ToTorch};
 
 struct Bucket {
     members: Vec<usize>,
-    /// Small gradients are copied into this. A large one is a bucket by itself, and is summed where it lies.
+    /// Small gradients are copied into this, as `float32`. A large one is a bucket by itself, and is summed where it lies.
     packed: Option<Tensor>,
 }
 
@@ -40,8 +42,8 @@ impl Buckets {
         for (index, declared) in
             declarations.iter().enumerate().rev().filter(|(_, declared)| declared.trainable)
         {
-            let bytes = declared.elements() * declared.dtype.size();
-            if bytes >= most_bytes || declared.dtype != DType::F32 {
+            let bytes = declared.elements() * declared.model_dtype().size();
+            if bytes >= most_bytes || declared.dtype.size() > DType::F32.size() {
                 buckets.push(Bucket { members: vec![index], packed: None });
                 continue;
             }
@@ -121,7 +123,7 @@ impl Buckets {
             let (declared, gradient) = (&self.declarations[members[0]], &mut self.gradients[members[0]]);
             let tensor = match gradient.take() {
                 Some(own) => self.accelerator.to_host(&own)?,
-                None => self.accelerator.zeros(&declared.shape, declared.dtype)?,
+                None => self.accelerator.zeros(&declared.shape, declared.model_dtype())?,
             };
             return Ok(Operation::AllReduce { tensor: gradient.insert(tensor).clone(), reduce: Reduce::Sum });
         };
@@ -131,7 +133,11 @@ impl Buckets {
             let place = rest.split_off_mut(..self.declarations[member].elements()).unwrap_or_default();
             match &self.gradients[member] {
                 Some(own) if own.elements() == place.len() => {
-                    place.copy_from_slice(&self.accelerator.to_host(own)?.read()?)
+                    let own = match own.dtype()? {
+                        DType::F32 => own.clone(),
+                        _ => own.to_torch()?.to_kind(Kind::Float).into_handle(),
+                    };
+                    place.copy_from_slice(&self.accelerator.to_host(&own)?.read()?)
                 }
                 Some(own) => {
                     return Err(Error::failure(format!(

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use schemars::JsonSchema;
 use sconce_plugin::options::require;
 use sconce_plugin::{
-    Accelerator, Batch, Collectives, Component, Context, Declaration, Description, Error, Handle, Init,
-    Launch, Metric, Model, Operation, Parameter, Replica, Result, Role, Starts, StepOutput, Strategy, Tensor,
-    Tensors, tracing,
+    Ability, Accelerator, Batch, Collectives, Component, Context, Declaration, Description, Error, Handle,
+    Init, Launch, Metric, Model, Operation, Parameter, Replica, Result, Role, Starts, StepOutput, Strategy,
+    Tensor, Tensors, tracing,
 };
 use serde::Deserialize;
 
+use crate::batch_norm::SyncBatchNorm;
 use crate::buckets::Buckets;
 use crate::{Backend, Caller, Processes};
 
@@ -37,13 +38,14 @@ impl Default for Options {
 pub struct DataParallel<const SUPERVISES: bool> {
     processes: Processes,
     accelerator: Handle<dyn Accelerator>,
-    seed: u64,
+    context: Context,
     bucket_bytes: usize,
     replica: Option<Replica>,
     /// None on a rank that is alone.
     buckets: Option<Buckets>,
     /// What training changes without a gradient, such as running statistics.
     buffers: Vec<Tensor>,
+    batch_norm: Option<SyncBatchNorm>,
 }
 
 impl<const SUPERVISES: bool> Component for DataParallel<SUPERVISES> {
@@ -62,11 +64,12 @@ impl<const SUPERVISES: bool> Component for DataParallel<SUPERVISES> {
                 Duration::from_secs_f64(timeout),
             )?,
             accelerator,
-            seed: context.seed(),
+            context: context.clone(),
             bucket_bytes: (bucket_cap_mb * f64::from(1 << 20)) as usize,
             replica: None,
             buckets: None,
             buffers: Vec::new(),
+            batch_norm: None,
         })
     }
 }
@@ -95,12 +98,16 @@ impl<const SUPERVISES: bool> Strategy for DataParallel<SUPERVISES> {
     }
 
     fn finish(&mut self, failure: Option<Error>) -> Result<Option<Error>> {
-        self.buckets = None;
+        (self.buckets, self.batch_norm) = (None, None);
         self.processes.finish(failure)
     }
 
+    fn abilities(&self) -> Vec<Ability> {
+        vec![Ability::SyncsBatchNorm]
+    }
+
     fn prepare(&mut self, model: Handle<dyn Model>, declarations: &[Declaration]) -> Result<Vec<Parameter>> {
-        let replica = Replica::new(model, declarations, self.accelerator.clone(), self.seed)?;
+        let replica = Replica::new(model, declarations, &self.context)?;
         let parameters = self.replica.insert(replica).parameters().to_vec();
         let Some(group) = self.collectives() else { return Ok(parameters) };
         let those = |wanted: fn(&Declaration) -> bool| -> Vec<_> {
@@ -108,13 +115,16 @@ impl<const SUPERVISES: bool> Strategy for DataParallel<SUPERVISES> {
                 .iter()
                 .zip(declarations)
                 .filter(|(_, declared)| wanted(declared))
-                .map(|(parameter, _)| parameter.value().clone())
+                .flat_map(|(parameter, _)| {
+                    parameter.working().into_iter().chain([parameter.value()]).cloned()
+                })
                 .collect()
         };
         // Drawn weights are the same everywhere already, but a model's own may not be.
         for tensor in those(|declared| declared.init == Init::FromModel) {
             group.run(Operation::Broadcast { tensor, root: 0 })?;
         }
+        self.batch_norm = self.context.syncs_batchnorm().then(|| SyncBatchNorm::new(&group)).transpose()?;
         self.buffers = those(|declared| !declared.trainable && !declared.frozen);
         let buckets = self.buckets.insert(Buckets::new(
             group.clone(),
@@ -138,8 +148,11 @@ impl<const SUPERVISES: bool> Strategy for DataParallel<SUPERVISES> {
         let offer = |parameter, gradient| {
             shared.lock().unwrap_or_else(PoisonError::into_inner).offer(parameter, gradient)
         };
-        let mut output =
-            replica.train_step(step, batches, scale, group.rank(), overlaps.then_some(&offer))?;
+        let after =
+            |batch: &Batch| self.batch_norm.iter().try_for_each(|norm| norm.end_pass(batch.is_empty()));
+        let pass =
+            || replica.train_step_with(step, batches, scale, group.rank(), overlaps.then_some(&offer), after);
+        let mut output = self.batch_norm.as_ref().map_or_else(pass, |norm| norm.over(pass))?;
 
         let start = Instant::now();
         output.gradients = buckets.finish(std::mem::take(&mut output.gradients))?;

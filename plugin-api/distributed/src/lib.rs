@@ -3,6 +3,7 @@
 //! [`Processes`] starts or joins a job's ranks, watches over them, and gives their
 //! [`Collectives`](sconce_plugin::Collectives). [`DataParallel`] is a whole strategy on top of that.
 
+mod batch_norm;
 mod buckets;
 mod children;
 mod data_parallel;

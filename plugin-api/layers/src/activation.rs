@@ -1,13 +1,14 @@
 //! Element-wise non-linearities, by their names in a config.
 
 use schemars::JsonSchema;
+use sconce_kernels::gelu;
 use sconce_multi_tensor::vectorised;
 use sconce_plugin::Result;
 use sconce_torch::tch::{Device, Kind, Tensor};
 use sconce_torch::{IntoHandle, record};
 use serde::{Deserialize, Serialize};
 
-use crate::rows::for_each_stretch;
+use crate::rows::{floats, for_each_stretch, suits_kernels};
 
 /// A non-linearity, with PyTorch's default constants.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -20,6 +21,7 @@ pub enum Activation {
     LeakyRelu,
     Elu,
     Gelu,
+    GeluTanh,
     Silu,
     Tanh,
     Sigmoid,
@@ -27,16 +29,18 @@ pub enum Activation {
 
 impl Activation {
     /// Applies it.
-    pub fn forward(self, x: &Tensor) -> Tensor {
-        match self {
+    pub fn forward(self, x: &Tensor) -> Result<Tensor> {
+        Ok(match self {
             Self::Relu => x.relu(),
             Self::LeakyRelu => x.leaky_relu(),
             Self::Elu => x.elu(),
             Self::Gelu => x.gelu("none"),
+            Self::GeluTanh if suits_kernels(x) => gelu_tanh(x)?,
+            Self::GeluTanh => x.gelu("tanh"),
             Self::Silu => x.silu(),
             Self::Tanh => x.tanh(),
             Self::Sigmoid => x.sigmoid(),
-        }
+        })
     }
 
     /// The same, but it may write over `x`, which nothing else may still need, not even a backward pass.
@@ -45,9 +49,24 @@ impl Activation {
         match self {
             Self::Relu if is_plain && x.requires_grad() => relu_keeping_bits(&x),
             Self::Relu => Ok(x.relu_()),
-            _ => Ok(self.forward(&x)),
+            _ => self.forward(&x),
         }
     }
+}
+
+fn gelu_tanh(x: &Tensor) -> Result<Tensor> {
+    let (values, saved) = (floats(x), x.detach());
+    let values = values.read::<f32>()?;
+    let values = &*values;
+    let output = for_each_stretch(&x.size(), 1, 4, |first, output| gelu::forward(&values[first..], output))?;
+    record([x], output.to_kind(x.kind()), move |gradient, _| {
+        let (values, slopes) = (floats(&saved), floats(gradient));
+        let (values, slopes) = (values.read::<f32>()?, slopes.read::<f32>()?);
+        let (values, slopes) = (&*values, &*slopes);
+        Ok([Some(for_each_stretch(&saved.size(), 1, 4, |first, output| {
+            gelu::backward(&values[first..], &slopes[first..], output)
+        })?)])
+    })
 }
 
 /// Keeps one bit of each element for the backward pass, where libtorch would keep the whole output.

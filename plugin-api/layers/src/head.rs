@@ -1,21 +1,22 @@
 //! The loss, the metrics and the predictions that a task calls for.
 
-use sconce_plugin::{Batch, Error, Loss, Metric, Result, Task, Tensor as Handle, Tensors};
-use sconce_torch::tch::{self, Kind, Reduction, Tensor};
+use sconce_plugin::{Batch, Error, Loss, Metric, Result, Task, Tensors};
+use sconce_torch::tch::{self, Kind, Tensor};
 use sconce_torch::{IntoHandle, ToTorch};
 
-use crate::small;
+use crate::cross_entropy::{cross_entropy, weighted_sum};
 
 /// Above this many classes, keeping every score in order to rank it costs more than it tells.
 const MOST_RANKED_CLASSES: usize = 100;
 
-/// Scores a model's last layer, of `[examples, width]`, against the batch's `y` and optional `weight`.
+/// Scores a model's last layer, of `[examples, width]` or for text `[examples, positions, width]`, against the batch's `y` and optional `weight`.
 #[derive(Clone, Copy, Debug)]
 pub struct Head(Form);
 
 #[derive(Clone, Copy, Debug)]
 enum Form {
     Classes(usize),
+    Tokens(usize),
     Value { mean: f64, scale: f64 },
 }
 
@@ -25,6 +26,7 @@ impl Head {
         match *task {
             Task::Classification { ref classes } => Ok(Self(Form::Classes(classes.len()))),
             Task::Regression { mean, scale } => Ok(Self(Form::Value { mean, scale })),
+            Task::NextToken { vocabulary } => Ok(Self(Form::Tokens(vocabulary))),
             _ => Err(Error::input("the model needs data for classification or regression")),
         }
     }
@@ -32,7 +34,7 @@ impl Head {
     /// The width of the last layer.
     pub fn width(&self) -> usize {
         match self.0 {
-            Form::Classes(classes) => classes,
+            Form::Classes(classes) | Form::Tokens(classes) => classes,
             Form::Value { .. } => 1,
         }
     }
@@ -40,7 +42,12 @@ impl Head {
     /// The summed loss, with `acc`, `auc` and `ap`, or with `rmse` and `mae` in the target's own units.
     pub fn loss(&self, output: &Tensor, batch: &Batch, training: bool) -> Result<Loss> {
         let (labels, weights, count) = (batch.get("y")?, batch.tensors().find("weight"), batch.len() as f64);
+        let output = &widened(output);
         let (sum, metrics) = match self.0 {
+            Form::Tokens(_) => {
+                let (sum, correct) = cross_entropy(&output.flatten(0, -2), labels, None)?;
+                (sum, vec![Metric::mean("acc", correct, batch.weight())])
+            }
             Form::Classes(classes) => {
                 let (sum, correct) = cross_entropy(output, labels, weights)?;
                 let mut metrics = vec![Metric::mean("acc", correct, count)];
@@ -66,9 +73,16 @@ impl Head {
         Ok(Loss::new(sum.into_handle(), metrics))
     }
 
-    /// `prediction` and, for classification, `probabilities` and `logits`.
+    /// `prediction` and, for classification, `probabilities` and `logits`. For text, those of the next token.
     pub fn outputs(&self, output: &Tensor) -> Tensors {
+        let output = &widened(output);
         match self.0 {
+            Form::Tokens(_) => {
+                let last = output.select(1, -1);
+                Tensors::new()
+                    .with("prediction", last.argmax(-1, false).into_handle())
+                    .with("logits", last.into_handle())
+            }
             Form::Classes(_) => Tensors::new()
                 .with("prediction", output.argmax(-1, false).into_handle())
                 .with("probabilities", output.softmax(-1, Kind::Float).into_handle())
@@ -81,19 +95,11 @@ impl Head {
     }
 }
 
-/// The summed loss, and the number of rows whose largest logit is the label's.
-fn cross_entropy(logits: &Tensor, labels: &Handle, weights: Option<&Handle>) -> Result<(Tensor, Handle)> {
-    if let Some((sum, correct)) = small::cross_entropy(logits, labels, weights)? {
-        return Ok((sum, Handle::scalar(correct)));
-    }
-    let (y, log_p) = (labels.to_torch()?, logits.log_softmax(-1, Kind::Float));
-    let sum = weighted_sum(weights, |reduction| log_p.g_nll_loss::<Tensor>(&y, None, reduction, -100))?;
-    Ok((sum, logits.argmax(-1, false).eq_tensor(&y).sum(Kind::Int64).into_handle()))
-}
-
-fn weighted_sum(weights: Option<&Handle>, loss: impl Fn(Reduction) -> Tensor) -> Result<Tensor> {
-    match weights {
-        Some(weights) => Ok(loss(Reduction::None).dot(&weights.to_torch()?)),
-        None => Ok(loss(Reduction::Sum)),
+/// Losses, and what people read, are in `float32` under any precision.
+fn widened(output: &Tensor) -> Tensor {
+    if matches!(output.kind(), Kind::Half | Kind::BFloat16) {
+        output.to_kind(Kind::Float)
+    } else {
+        output.shallow_clone()
     }
 }

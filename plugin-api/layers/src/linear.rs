@@ -36,6 +36,6 @@ impl Linear {
         {
             return Ok(fused);
         }
-        Ok(activation.forward(&self.forward(weights, x)?))
+        activation.forward_owned(self.forward(weights, x)?)
     }
 }

@@ -5,7 +5,7 @@
 
 use sconce_plugin::{DType, Device, Result, Tensor as Handle};
 use sconce_torch::tch::{self, Tensor};
-use sconce_torch::{IntoHandle, ToTorch, record, torch_error};
+use sconce_torch::{IntoHandle, ToTorch, autocast, record, torch_error};
 
 /// libtorch's own threshold for using threads, so that no parallel loop is replaced by a serial one.
 const MOST_OUTPUTS: i64 = 32_768;
@@ -21,7 +21,9 @@ fn readable(tensor: &Tensor) -> Option<Handle> {
 /// `x @ weight.T + bias`, and then ReLU if it is asked for.
 pub fn linear(x: &Tensor, weight: &Tensor, bias: &Tensor, has_relu: bool) -> Result<Option<Tensor>> {
     let (Ok((rows, _)), Ok((width, _))) = (x.size2(), weight.size2()) else { return Ok(None) };
-    let Some(offsets) = readable(bias).filter(|_| (1..=MOST_OUTPUTS).contains(&(rows * width))) else {
+    let Some(offsets) = readable(bias)
+        .filter(|_| (1..=MOST_OUTPUTS).contains(&(rows * width)) && autocast::current(Device::CPU).is_none())
+    else {
         return Ok(None);
     };
     let output = tch::no_grad(|| x.f_mm(&weight.tr())).map_err(torch_error)?;

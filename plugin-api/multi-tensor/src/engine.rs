@@ -2,19 +2,16 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use sconce_plugin::{Accelerator, Error, Handle, Result, Tensor, options};
+use sconce_plugin::{Accelerator, Error, Handle, Result, Tensor, Writer, options};
 
-use crate::Simd;
+use crate::floats::{BLOCK, Float, sum_of_squares};
+use crate::packed::Packed;
 use crate::plan::{self, Chunk};
+use crate::rule::apply;
 use crate::simd::Detected;
+use crate::{Rule, Simd};
 
-/// An update of one element that keeps `STATES` numbers of state for it.
-pub trait Rule<const STATES: usize>: Copy + Send {
-    /// Mark it `#[inline(always)]`, and keep it free of branches, so that it vectorises.
-    fn apply(&self, weight: &mut f32, gradient: f32, state: &mut [f32; STATES]);
-}
-
-/// One parameter's part in an update.
+/// One parameter's part in an update. All but the state may have 16 bits; the maths is in `float32`.
 pub struct Job<'a, R, const STATES: usize> {
     /// The maths, with this parameter's constants.
     pub rule: R,
@@ -22,7 +19,9 @@ pub struct Job<'a, R, const STATES: usize> {
     pub weight: &'a Tensor,
     /// Its gradient, with any strides.
     pub gradient: &'a Tensor,
-    /// Contiguous state of the parameter's shape.
+    /// Gets a copy of the new weights, in its own type.
+    pub working: Option<&'a Tensor>,
+    /// Contiguous `float32` state of the parameter's shape.
     pub state: [&'a Tensor; STATES],
 }
 
@@ -62,83 +61,135 @@ impl Engine {
     }
 
     /// Applies each job's rule to each of its elements, reading and writing every one once.
-    pub fn update<R: Rule<STATES>, const STATES: usize>(&self, jobs: &[Job<'_, R, STATES>]) -> Result<()> {
+    ///
+    /// Returns, for each job, the sums of the squares of what its rule [measures](Rule::measure).
+    pub fn update<R: Rule<STATES>, const STATES: usize>(
+        &self,
+        jobs: &[Job<'_, R, STATES>],
+    ) -> Result<Vec<[f64; 2]>> {
+        let fits = |job: &Job<'_, R, STATES>| {
+            let len = job.weight.elements();
+            job.state
+                .into_iter()
+                .chain(job.working)
+                .chain([job.gradient])
+                .all(|other| other.elements() == len)
+        };
+        if !jobs.iter().all(fits) {
+            return Err(Error::failure("a gradient or a state differs in size from its parameter"));
+        }
         let weights = Packed::new(jobs.iter().map(|job| job.weight))?;
         let gradients = Packed::new(jobs.iter().map(|job| job.gradient))?;
+        let workings = Packed::new(jobs.iter().filter_map(|job| job.working))?;
+        let chunks = plan::chunks(weights.lengths());
+        let mut sums = vec![[0.0; 2]; chunks.len()];
         {
-            let mut weights = collect(weights.tensors().map(Tensor::write::<f32>))?;
-            let gradients = collect(gradients.tensors().map(Tensor::read::<f32>))?;
-            let mut states = collect(jobs.iter().flat_map(|job| job.state).map(Tensor::write::<f32>))?;
-            let lengths: Vec<_> = weights.iter().map(|weight| weight.len()).collect();
-            if gradients.iter().zip(&lengths).any(|(gradient, len)| gradient.len() != *len)
-                || states.iter().enumerate().any(|(index, state)| state.len() != lengths[index / STATES])
-            {
-                return Err(Error::failure("a gradient or a state differs in size from its parameter"));
-            }
-
-            let mut weights: Vec<_> = weights.iter_mut().map(|weight| &mut **weight).collect();
-            let mut states: Vec<_> = states.iter_mut().map(|state| &mut **state).collect();
+            let (mut written, read, mut copied) = (weights.write()?, gradients.read()?, workings.write()?);
+            let states = jobs.iter().flat_map(|job| job.state).map(Tensor::write::<f32>);
+            let mut states = states.collect::<Result<Vec<_>>>()?;
+            let (mut written, mut states, mut unused) =
+                (slices(&mut written), slices(&mut states), sums.as_mut_slice());
+            let mut copied = slices(&mut copied)
+                .into_iter()
+                .enumerate()
+                .map(|(index, bytes)| (workings.float(index), bytes));
+            let mut copied: Vec<_> = jobs.iter().map(|job| job.working.and_then(|_| copied.next())).collect();
             let piece = |chunk: &Chunk| {
-                let (tensor, len) = (chunk.tensor, chunk.elements.len());
-                let state: [_; STATES] = std::array::from_fn(|k| take(&mut states[tensor * STATES + k], len));
-                (
-                    jobs[tensor].rule,
-                    take(&mut weights[tensor], len),
-                    &gradients[tensor][chunk.elements.clone()],
-                    state,
-                )
+                let (tensor, start, len) = (chunk.tensor, chunk.elements.start, chunk.elements.len());
+                let (weight, gradient) = (weights.float(tensor), gradients.float(tensor));
+                Piece::<R, STATES> {
+                    rule: jobs[tensor].rule,
+                    weights: (weight, take(&mut written[tensor], len * weight.size())),
+                    gradients: (gradient, &read[tensor][start * gradient.size()..][..len * gradient.size()]),
+                    working: copied[tensor]
+                        .as_mut()
+                        .map(|(float, bytes)| (*float, take(bytes, len * float.size()))),
+                    state: std::array::from_fn(|k| take(&mut states[tensor * STATES + k], len)),
+                    sums: &mut take(&mut unused, 1)[0],
+                }
             };
             self.run(
-                lengths,
+                &chunks,
                 piece,
                 #[inline(always)]
-                |(rule, weights, gradients, state)| apply(rule, weights, gradients, state),
+                |piece| piece.update(),
             )?;
         }
-        weights.write_back()
+        let mut totals = vec![[0.0; 2]; jobs.len()];
+        for (chunk, sums) in chunks.iter().zip(sums) {
+            totals[chunk.tensor] = [0, 1].map(|k| totals[chunk.tensor][k] + sums[k]);
+        }
+        weights.write_back().and(workings.write_back()).map(|()| totals)
     }
 
     /// Replaces each element with `map` of it.
     pub fn map(&self, tensors: &[Tensor], map: impl Fn(f32) -> f32 + Sync) -> Result<()> {
         let packed = Packed::new(tensors)?;
         {
-            let mut values = collect(packed.tensors().map(Tensor::write::<f32>))?;
-            let mut values: Vec<_> = values.iter_mut().map(|values| &mut **values).collect();
+            let mut values = packed.write()?;
+            let mut values = slices(&mut values);
+            let piece = |chunk: &Chunk| {
+                let float = packed.float(chunk.tensor);
+                (float, take(&mut values[chunk.tensor], chunk.elements.len() * float.size()))
+            };
             self.run(
-                values.iter().map(|values| values.len()).collect(),
-                |chunk| take(&mut values[chunk.tensor], chunk.elements.len()),
+                &plan::chunks(packed.lengths()),
+                piece,
                 #[inline(always)]
-                |values| values.iter_mut().for_each(|value| *value = map(*value)),
+                |(float, bytes)| {
+                    let mut buffer = [0.0; BLOCK];
+                    for block in bytes.chunks_mut(BLOCK * float.size()) {
+                        float.change(
+                            block,
+                            &mut buffer,
+                            #[inline(always)]
+                            |values| values.iter_mut().for_each(|value| *value = map(*value)),
+                        );
+                    }
+                },
             )?;
         }
         packed.write_back()
     }
 
-    /// The sum of the squares of all elements.
-    pub fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64> {
+    /// The sum of the squares of each tensor's elements.
+    pub fn sums_of_squares(&self, tensors: &[Tensor]) -> Result<Vec<f64>> {
         let packed = Packed::new(tensors)?;
-        let values = collect(packed.tensors().map(Tensor::read::<f32>))?;
-        let lengths: Vec<_> = values.iter().map(|values| values.len()).collect();
-        let mut sums = vec![0.0; lengths.iter().map(|len| len.div_ceil(plan::CHUNK)).sum()];
+        let (values, chunks) = (packed.read()?, plan::chunks(packed.lengths()));
+        let mut sums = vec![0.0; chunks.len()];
         let mut unused = sums.as_mut_slice();
+        let piece = |Chunk { tensor, elements }: &Chunk| {
+            let float = packed.float(*tensor);
+            (
+                float,
+                &values[*tensor][elements.start * float.size()..elements.end * float.size()],
+                take(&mut unused, 1),
+            )
+        };
         self.run(
-            lengths,
-            |chunk| (&values[chunk.tensor][chunk.elements.clone()], take(&mut unused, 1)),
+            &chunks,
+            piece,
             #[inline(always)]
-            |(values, sum)| sum[0] = sum_of_squares(values),
+            |(float, bytes, sum)| {
+                let mut buffer = [0.0; BLOCK];
+                for block in bytes.chunks(BLOCK * float.size()) {
+                    sum[0] += sum_of_squares(float.read(block, &mut buffer));
+                }
+            },
         )?;
-        Ok(sums.iter().sum())
+        let mut totals = vec![0.0; tensors.len()];
+        chunks.iter().zip(sums).for_each(|(chunk, sum)| totals[chunk.tensor] += sum);
+        Ok(totals)
     }
 
     /// Cuts a `piece` for each chunk, in order, and does the `work` on each, in parallel.
     fn run<P: Send>(
         &self,
-        lengths: Vec<usize>,
+        chunks: &[Chunk],
         mut piece: impl FnMut(&Chunk) -> P,
         work: impl Fn(P) + Sync,
     ) -> Result<()> {
-        let chunks = plan::chunks(lengths);
-        let shares = plan::shares(&chunks, (self.threads)()?).into_iter();
+        let shares = plan::shares(chunks, (self.threads)()?).into_iter();
         let shares: Vec<Mutex<Vec<P>>> =
             shares.map(|share| Mutex::new(chunks[share].iter().map(&mut piece).collect())).collect();
         let simd = self.simd;
@@ -158,64 +209,54 @@ impl Engine {
     }
 }
 
-/// Works on copies of fixed size, which the compiler keeps in registers and knows not to overlap.
-#[inline(always)]
-fn apply<R: Rule<STATES>, const STATES: usize>(
+/// One chunk of one job.
+struct Piece<'a, R, const STATES: usize> {
     rule: R,
-    weights: &mut [f32],
-    gradients: &[f32],
-    mut state: [&mut [f32]; STATES],
-) {
-    #[inline(always)]
-    fn block<const LANES: usize, R: Rule<STATES>, const STATES: usize>(
-        rule: &R,
-        at: usize,
-        weights: &mut [f32],
-        gradients: &[f32],
-        state: &mut [&mut [f32]; STATES],
-    ) {
-        let (mut w, mut g, mut s) = ([0.0; LANES], [0.0; LANES], [[0.0; LANES]; STATES]);
-        w.copy_from_slice(&weights[at..at + LANES]);
-        g.copy_from_slice(&gradients[at..at + LANES]);
-        for k in 0..STATES {
-            s[k].copy_from_slice(&state[k][at..at + LANES]);
-        }
-        for lane in 0..LANES {
-            let mut element = [0.0; STATES];
-            for k in 0..STATES {
-                element[k] = s[k][lane];
-            }
-            rule.apply(&mut w[lane], g[lane], &mut element);
-            for k in 0..STATES {
-                s[k][lane] = element[k];
-            }
-        }
-        weights[at..at + LANES].copy_from_slice(&w);
-        for k in 0..STATES {
-            state[k][at..at + LANES].copy_from_slice(&s[k]);
-        }
-    }
-
-    let whole = weights.len() / 16;
-    for index in 0..whole {
-        block::<16, R, STATES>(&rule, index * 16, weights, gradients, &mut state);
-    }
-    for at in whole * 16..weights.len() {
-        block::<1, R, STATES>(&rule, at, weights, gradients, &mut state);
-    }
+    weights: (Float, &'a mut [u8]),
+    gradients: (Float, &'a [u8]),
+    working: Option<(Float, &'a mut [u8])>,
+    state: [&'a mut [f32]; STATES],
+    sums: &'a mut [f64; 2],
 }
 
-#[inline(always)]
-fn sum_of_squares(values: &[f32]) -> f64 {
-    // Squares are taken in double precision, where those of large finite values do not overflow.
-    let mut lanes = [0.0; 32];
-    let (blocks, rest) = values.as_chunks::<32>();
-    for block in blocks {
-        for (lane, &value) in lanes.iter_mut().zip(block) {
-            *lane += f64::from(value) * f64::from(value);
+impl<R: Rule<STATES>, const STATES: usize> Piece<'_, R, STATES> {
+    #[inline(always)]
+    fn update(self) {
+        let Self {
+            rule,
+            weights: (of_weights, weights),
+            gradients: (of_gradients, gradients),
+            mut working,
+            mut state,
+            sums,
+        } = self;
+        let [mut weight_buffer, mut gradient_buffer] = [[0.0; BLOCK]; 2];
+        let blocks =
+            weights.chunks_mut(BLOCK * of_weights.size()).zip(gradients.chunks(BLOCK * of_gradients.size()));
+        for (weights, gradients) in blocks {
+            let gradients = of_gradients.read(gradients, &mut gradient_buffer);
+            let mut state = state.each_mut().map(|state| take(state, gradients.len()));
+            of_weights.change(
+                weights,
+                &mut weight_buffer,
+                #[inline(always)]
+                |weights| {
+                    apply(rule, weights, gradients, state.each_mut().map(|state| &mut **state));
+                    if let Some((float, working)) = &mut working {
+                        float.write(weights, take(working, weights.len() * float.size()));
+                    }
+                    if R::MEASURES {
+                        let [mut first, mut second] = [[0.0; BLOCK]; 2];
+                        for (at, weight) in weights.iter().enumerate().take(BLOCK) {
+                            [first[at], second[at]] =
+                                rule.measure(*weight, std::array::from_fn(|k| state[k][at]));
+                        }
+                        *sums = [sums[0] + sum_of_squares(&first), sums[1] + sum_of_squares(&second)];
+                    }
+                },
+            );
         }
     }
-    lanes.iter().sum::<f64>() + rest.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>()
 }
 
 fn take<'a, T>(slice: &mut &'a mut [T], len: usize) -> &'a mut [T] {
@@ -224,28 +265,6 @@ fn take<'a, T>(slice: &mut &'a mut [T], len: usize) -> &'a mut [T] {
     front
 }
 
-fn collect<T>(results: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
-    results.collect()
-}
-
-/// Tensors, each with a contiguous copy if it is not contiguous itself.
-struct Packed<'a>(Vec<(&'a Tensor, Option<Tensor>)>);
-
-impl<'a> Packed<'a> {
-    fn new(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Self> {
-        let pack = |tensor: &'a Tensor| {
-            let copy = || Tensor::from_vec(tensor.to_vec::<f32>()?, &tensor.shape());
-            Ok((tensor, (!tensor.is_contiguous()).then(copy).transpose()?))
-        };
-        collect(tensors.into_iter().map(pack)).map(Self)
-    }
-
-    fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.0.iter().map(|(tensor, copy)| copy.as_ref().unwrap_or(tensor))
-    }
-
-    fn write_back(&self) -> Result<()> {
-        let copies = self.0.iter().filter_map(|(tensor, copy)| Some((tensor, copy.as_ref()?)));
-        copies.into_iter().try_for_each(|(tensor, copy)| tensor.assign(&copy.read::<f32>()?))
-    }
+fn slices<'a, T>(writers: &'a mut [Writer<'_, T>]) -> Vec<&'a mut [T]> {
+    writers.iter_mut().map(|writer| &mut **writer).collect()
 }

@@ -1,11 +1,17 @@
-//! The engine under fused optimizers: one threaded, vectorised pass over many `float32` CPU tensors.
+//! The engine under fused optimizers: one threaded, vectorised pass over many CPU tensors.
 //!
 //! An optimizer states its maths for one element as a [`Rule`], and [`Engine::update`] does the rest. No
-//! result depends on the number of threads or on the vector instructions.
+//! result depends on the number of threads or on the vector instructions. [`Fused`] adds groups and state.
 
 mod engine;
+mod floats;
+mod fused;
+mod packed;
 pub mod plan;
+mod rule;
 mod simd;
 
-pub use engine::{Engine, Job, Rule};
+pub use engine::{Engine, Job};
+pub use fused::{Fused, Group, Method, Pass, Slot};
+pub use rule::Rule;
 pub use simd::{Simd, vectorised};

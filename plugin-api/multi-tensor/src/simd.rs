@@ -26,7 +26,7 @@ impl Simd {
         #[cfg(target_arch = "x86_64")]
         let sets = [
             (Self::Avx512, is_x86_feature_detected!("avx512f")),
-            (Self::Avx2, is_x86_feature_detected!("avx2")),
+            (Self::Avx2, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
             (Self::Sse2, true),
         ];
         #[cfg(target_arch = "aarch64")]
@@ -62,7 +62,7 @@ impl Detected {
             fn avx512<T>(body: impl FnOnce() -> T) -> T {
                 body()
             }
-            #[target_feature(enable = "avx2")]
+            #[target_feature(enable = "avx2,fma")]
             fn avx2<T>(body: impl FnOnce() -> T) -> T {
                 body()
             }

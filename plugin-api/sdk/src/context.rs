@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::boundary::receive;
-use crate::{Accelerator, Collectives, Error, Handle, Kind, Result, Sampler, Schema, Strategy};
+use crate::{Accelerator, Collectives, DType, Error, Handle, Kind, Result, Sampler, Schema, Strategy};
 
 /// A component that a config can name.
 pub trait Component: Sized + 'static {
@@ -30,6 +30,8 @@ pub struct Facts {
     pub total_steps: Option<u64>,
     pub validates: bool,
     pub run_folder: Option<PathBuf>,
+    pub autocast: Option<DType>,
+    pub sync_batchnorm: bool,
 }
 
 /// What the host knew of the run when it made a component.
@@ -80,6 +82,16 @@ impl Context {
     /// The run folder, which exists once the fit starts. A dry run has none.
     pub fn run_folder(&self) -> Option<&Path> {
         self.facts.run_folder.as_deref()
+    }
+
+    /// The type that `trainer.precision` has forward passes compute in, unless that is `float32`.
+    pub fn autocast(&self) -> Option<DType> {
+        self.facts.autocast
+    }
+
+    /// `trainer.sync_batchnorm`.
+    pub fn syncs_batchnorm(&self) -> bool {
+        self.facts.sync_batchnorm
     }
 
     /// The run's accelerator.

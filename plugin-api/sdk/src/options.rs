@@ -39,6 +39,37 @@ impl JsonSchema for FilePath {
     }
 }
 
+/// A folder, a file, or the name of a model on a hub, such as `openai-community/gpt2`.
+///
+/// The host makes it an absolute path if something is there, or if it starts with `.`, `/` or `~`.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(transparent)]
+pub struct PathOrName(String);
+
+impl From<&str> for PathOrName {
+    fn from(text: &str) -> Self {
+        Self(text.to_owned())
+    }
+}
+
+impl Deref for PathOrName {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl JsonSchema for PathOrName {
+    fn schema_name() -> Cow<'static, str> {
+        "PathOrName".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "string", "format": "path-or-name"})
+    }
+}
+
 /// A pattern over whole names, in which `*` stands for any text and `?` for one character.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(transparent)]

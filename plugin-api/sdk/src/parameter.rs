@@ -40,6 +40,12 @@ pub struct Declaration {
     /// Whether the config froze it. Unlike a buffer, it then never changes.
     #[serde(default)]
     pub frozen: bool,
+    /// The type of its [working copy](Parameter::working), if `trainer.precision` gives it one.
+    #[serde(default)]
+    pub working: Option<DType>,
+    /// Its other names, where weights are tied. Files hold it under each.
+    #[serde(default)]
+    pub aliases: Vec<String>,
 }
 
 impl Declaration {
@@ -52,7 +58,14 @@ impl Declaration {
             init,
             trainable: true,
             frozen: false,
+            working: None,
+            aliases: Vec::new(),
         }
+    }
+
+    /// The type that the model sees it in, which is also that of its gradient.
+    pub fn model_dtype(&self) -> DType {
+        self.working.unwrap_or(self.dtype)
     }
 
     /// The number of its elements.
@@ -88,7 +101,15 @@ pub struct Parameter(pub(crate) abi::Parameter);
 impl Parameter {
     /// A parameter with no gradient yet.
     pub fn new(name: &str, value: Tensor, trainable: bool) -> Self {
-        Self(abi::Parameter { name: name.into(), value: value.0, trainable, gradient: None.into() })
+        let (name, working, gradient) = (name.into(), None.into(), None.into());
+        Self(abi::Parameter { name, value: value.0, working, trainable, gradient })
+    }
+
+    /// Gives it a [working copy](Self::working).
+    #[must_use]
+    pub fn with_working(mut self, working: Option<Tensor>) -> Self {
+        self.0.working = working.map(|tensor| tensor.0).into();
+        self
     }
 
     /// Its name.
@@ -99,6 +120,11 @@ impl Parameter {
     /// Its values, which an optimizer changes in place.
     pub fn value(&self) -> &Tensor {
         crate::boundary::wrap(&self.0.value)
+    }
+
+    /// Its values rounded to 16 bits, which the model computes with. The value is then the master weight.
+    pub fn working(&self) -> Option<&Tensor> {
+        self.0.working.as_ref().into_option().map(crate::boundary::wrap)
     }
 
     /// Whether it is trained.

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::random::derive;
 use crate::{
-    Accelerator, Batch, DType, Declaration, Error, Handle, Init, Metric, Model, Parameter, Ready, Result,
+    Accelerator, Batch, Context, DType, Declaration, Handle, Init, Metric, Model, Parameter, Ready, Result,
     StepOutput, Tensor, Tensors,
 };
 
@@ -15,38 +15,47 @@ pub struct Replica {
     parameters: Vec<Parameter>,
     blocks: usize,
     seed: u64,
+    autocast: Option<DType>,
 }
 
 impl Replica {
-    /// Allocates and initialises the parameters, and binds them to the model.
-    pub fn new(
-        model: Handle<dyn Model>,
-        declarations: &[Declaration],
-        accelerator: Handle<dyn Accelerator>,
-        seed: u64,
-    ) -> Result<Self> {
-        let mut parameters = Vec::with_capacity(declarations.len());
+    /// Allocates and initialises the parameters, and binds them to the model. `context` is the strategy's own.
+    pub fn new(model: Handle<dyn Model>, declarations: &[Declaration], context: &Context) -> Result<Self> {
+        let (accelerator, seed) = (context.accelerator()?, context.seed());
+        let (mut parameters, mut bound) = (Vec::new(), Vec::new());
         for (index, declared) in declarations.iter().enumerate() {
-            let value = accelerator.zeros(&declared.shape, declared.dtype).map_err(|error| {
-                error.reword(|why| format!("cannot allocate `{}` {:?}: {why}", declared.name, declared.shape))
-            })?;
+            let zeros = |dtype| {
+                accelerator.zeros(&declared.shape, dtype).map_err(|error| {
+                    error.reword(|why| {
+                        format!("cannot allocate `{}` {:?}: {why}", declared.name, declared.shape)
+                    })
+                })
+            };
+            let (value, working) = (zeros(declared.dtype)?, declared.working.map(zeros).transpose()?);
             if declared.init != Init::Constant(0.0) {
                 let first = match declared.draw(seed, 0..declared.elements()) {
-                    Some(_) if declared.dtype != DType::F32 => {
-                        let name = &declared.name;
-                        return Err(Error::failure(format!(
-                            "`{name}` is not float32, so the model must fill it"
-                        )));
-                    }
                     Some(values) => Tensor::from_vec(values, &declared.shape)?,
                     None => model.initial_value(index)?,
                 };
                 accelerator.copy(&first, &value)?;
+                working.iter().try_for_each(|working| accelerator.copy(&value, working))?;
             }
-            parameters.push(Parameter::new(&declared.name, value, declared.trainable));
+            bound.push(Parameter::new(
+                &declared.name,
+                working.as_ref().unwrap_or(&value).clone(),
+                declared.trainable,
+            ));
+            parameters.push(Parameter::new(&declared.name, value, declared.trainable).with_working(working));
         }
-        model.bind(&parameters)?;
-        Ok(Self { blocks: model.blocks()?, model, accelerator, parameters, seed })
+        model.bind(&bound)?;
+        Ok(Self {
+            blocks: model.blocks()?,
+            model,
+            accelerator,
+            parameters,
+            seed,
+            autocast: context.autocast(),
+        })
     }
 
     /// The parameters, in the order of their declarations.
@@ -65,19 +74,39 @@ impl Replica {
         data_rank: usize,
         ready: Option<Ready<'_>>,
     ) -> Result<StepOutput> {
+        self.train_step_with(step, batches, scale, data_rank, ready, |_| Ok(()))
+    }
+
+    /// As [`train_step`](Self::train_step), and calls `after` when each batch is done, empty ones too.
+    pub fn train_step_with(
+        &self,
+        step: u64,
+        batches: &[Batch],
+        scale: f64,
+        data_rank: usize,
+        ready: Option<Ready<'_>>,
+        mut after: impl FnMut(&Batch) -> Result<()>,
+    ) -> Result<StepOutput> {
         let last = batches.iter().rposition(|batch| !batch.is_empty());
         let mut output = StepOutput::default();
-        for (position, batch) in batches.iter().enumerate().filter(|(_, batch)| !batch.is_empty()) {
-            self.accelerator.seed(derive(self.seed, "step", &[step, position as u64, data_rank as u64]))?;
-            let loss = self.model.loss(batch, &self.forward(batch, true)?, true)?;
-            let start = Instant::now();
-            match ready.filter(|_| Some(position) == last) {
-                Some(ready) => self.model.backward_reporting(&loss.sum, scale, ready)?,
-                None => self.model.backward(&loss.sum, scale)?,
+        for (position, batch) in batches.iter().enumerate() {
+            if !batch.is_empty() {
+                self.accelerator.seed(derive(
+                    self.seed,
+                    "step",
+                    &[step, position as u64, data_rank as u64],
+                ))?;
+                let loss = self.forward(batch, true, |last| self.model.loss(batch, last, true))?;
+                let start = Instant::now();
+                match ready.filter(|_| Some(position) == last) {
+                    Some(ready) => self.model.backward_reporting(&loss.sum, scale, ready)?,
+                    None => self.model.backward(&loss.sum, scale)?,
+                }
+                output.backward += start.elapsed();
+                output.metrics.push(Metric::mean("loss", loss.sum, batch.weight()));
+                output.metrics.extend(loss.metrics);
             }
-            output.backward += start.elapsed();
-            output.metrics.push(Metric::mean("loss", loss.sum, batch.weight()));
-            output.metrics.extend(loss.metrics);
+            after(batch)?;
         }
         output.gradients = self.model.take_gradients()?;
         Ok(output)
@@ -88,7 +117,7 @@ impl Replica {
         if batch.is_empty() {
             return Ok(Vec::new());
         }
-        let mut loss = self.model.loss(batch, &self.forward(batch, false)?, false)?;
+        let mut loss = self.forward(batch, false, |last| self.model.loss(batch, last, false))?;
         loss.metrics.insert(0, Metric::mean("loss", loss.sum, batch.weight()));
         Ok(loss.metrics)
     }
@@ -98,11 +127,19 @@ impl Replica {
         if batch.is_empty() {
             return Ok(Tensors::new());
         }
-        self.model.outputs(batch, &self.forward(batch, false)?)
+        self.forward(batch, false, |last| self.model.outputs(batch, last))
     }
 
-    fn forward(&self, batch: &Batch, training: bool) -> Result<Vec<Tensor>> {
-        (0..self.blocks)
-            .try_fold(Vec::new(), |inputs, block| self.model.forward(block, batch, &inputs, training))
+    /// Runs every block, and then `finish` on the last one's result, all in the run's precision.
+    fn forward<T>(
+        &self,
+        batch: &Batch,
+        training: bool,
+        finish: impl FnOnce(&[Tensor]) -> Result<T>,
+    ) -> Result<T> {
+        self.accelerator.in_precision(self.autocast, || {
+            let block = |inputs: Vec<_>, block| self.model.forward(block, batch, &inputs, training);
+            finish(&(0..self.blocks).try_fold(Vec::new(), block)?)
+        })
     }
 }

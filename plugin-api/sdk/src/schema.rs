@@ -36,6 +36,13 @@ pub enum Task {
         /// What it was then divided by.
         scale: f64,
     },
+    /// `x` and `y` are `int64` tokens of `[examples, positions]`, and each of `y` follows its `x`.
+    ///
+    /// Outputs of `uint8` are text: UTF-8, with zeros after its end.
+    NextToken {
+        /// The number of different tokens.
+        vocabulary: usize,
+    },
     /// The model and the data agree on it between themselves.
     #[default]
     #[serde(other)]

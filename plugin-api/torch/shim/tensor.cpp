@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
@@ -99,6 +100,27 @@ char *sconce_seed_cpu(uint64_t seed) {
     std::scoped_lock lock(generator.mutex());
     generator.set_current_seed(seed);
   });
+}
+
+// With a negative `scalar_type`, it is off. Casts of weights are not cached, since every step changes them.
+char *sconce_set_autocast(int32_t device_kind, int scalar_type) {
+  return guarded([&] {
+    const auto device = device_kind == kDlCuda ? at::kCUDA : at::kCPU;
+    at::autocast::set_autocast_cache_enabled(false);
+    at::autocast::set_autocast_enabled(device, scalar_type >= 0);
+    if (scalar_type >= 0) {
+      at::autocast::set_autocast_dtype(device, static_cast<at::ScalarType>(scalar_type));
+    }
+  });
+}
+
+int sconce_autocast(int32_t device_kind) noexcept {
+  const auto device = device_kind == kDlCuda ? at::kCUDA : at::kCPU;
+  return at::autocast::is_autocast_enabled(device) ? static_cast<int>(at::autocast::get_autocast_dtype(device)) : -1;
+}
+
+char *sconce_backward_from(const at::Tensor *output, const at::Tensor *gradient) {
+  return guarded([&] { output->backward(*gradient); });
 }
 
 char *sconce_parallel_for(size_t count, const void *closure, void (*call)(const void *, size_t)) {

@@ -3,18 +3,25 @@
 //! A library that links this crate says so in its record, and the host loads libtorch before it. Use the
 //! re-exported [`tch`], so that the versions agree.
 
+pub mod autocast;
 pub mod c10d;
 mod convert;
 pub mod cpu;
 mod function;
 mod network;
+pub mod overrides;
+mod script;
 mod shim;
 mod var_model;
+mod variables;
 
 pub use convert::{ByName, IntoHandle, ToTorch, kind_of, torch_error};
 pub use function::record;
 pub use network::{Network, Torch, Weights};
+pub use script::Script;
+pub use shim::backward_from;
 pub use tch;
 pub use var_model::{Step, VarModel};
+pub use variables::Variables;
 
 sconce_plugin::record!("libtorch", sconce_libtorch::VERSION);

@@ -17,6 +17,11 @@ pub trait Network: Send + 'static {
     /// Declares the parameters and buffers.
     fn parameters(&self) -> Vec<Declaration>;
 
+    /// The first values of a parameter that was declared with `Init::FromModel`.
+    fn initial_value(&mut self, parameter: usize) -> Result<Tensor> {
+        Err(Error::failure(format!("the model gives no initial value for parameter {parameter}")))
+    }
+
     /// The number of blocks.
     fn blocks(&self) -> usize {
         1
@@ -67,6 +72,10 @@ impl<N: Network + Component> Component for Torch<N> {
 impl<N: Network> Model for Torch<N> {
     fn parameters(&self) -> Vec<Declaration> {
         self.network.parameters()
+    }
+
+    fn initial_value(&mut self, parameter: usize) -> Result<Tensor> {
+        self.network.initial_value(parameter)
     }
 
     fn bind(&mut self, parameters: &[Parameter]) -> Result<()> {

@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use sconce_plugin::internal::abi::{self, DlTensor, ROption, RStr};
-use sconce_plugin::{DType, Error, Result, Tensor};
+use sconce_plugin::{DType, Device, Error, Result, Tensor};
 
 /// The name under which a storage hands out its `at::Tensor`. One process holds only one libtorch.
 const FRAMEWORK: &str = "libtorch";
@@ -25,6 +25,9 @@ unsafe extern "C" {
     ) -> *mut c_char;
     fn sconce_backward(loss: *const c_void, scale: f64) -> *mut c_char;
     fn sconce_take_gradient(parameter: *const c_void, out: *mut *mut c_void) -> *mut c_char;
+    fn sconce_backward_from(output: *const c_void, gradient: *const c_void) -> *mut c_char;
+    fn sconce_set_autocast(device_kind: i32, scalar_type: c_int) -> *mut c_char;
+    fn sconce_autocast(device_kind: i32) -> c_int;
     fn sconce_seed_cpu(seed: u64) -> *mut c_char;
     fn sconce_parallel_for(
         count: usize,
@@ -54,6 +57,18 @@ pub(crate) unsafe fn take_text(text: *mut c_char) -> Option<String> {
     })
 }
 
+/// # Safety
+///
+/// `tensor` must be a live `at::Tensor`.
+pub(crate) unsafe fn view(tensor: *const c_void) -> DlTensor {
+    let mut view = MaybeUninit::uninit();
+    // SAFETY: the shim always fills the whole view.
+    unsafe {
+        sconce_view(tensor, view.as_mut_ptr());
+        view.assume_init()
+    }
+}
+
 struct TorchStorage(tch::Tensor);
 
 // SAFETY: shared access only reads the tensor's header or counts a reference, which libtorch does atomically.
@@ -61,12 +76,8 @@ unsafe impl Sync for TorchStorage {}
 
 impl abi::Storage for TorchStorage {
     fn view(&self) -> DlTensor {
-        let mut view = MaybeUninit::uninit();
-        // SAFETY: the tensor is live, and the shim always fills the whole view.
-        unsafe {
-            sconce_view(self.0.as_ptr().cast(), view.as_mut_ptr());
-            view.assume_init()
-        }
+        // SAFETY: the tensor is live.
+        unsafe { view(self.0.as_ptr().cast()) }
     }
 
     fn native(&self, framework: RStr<'_>) -> *const c_void {
@@ -138,6 +149,23 @@ pub(crate) fn take_gradient(parameter: &tch::Tensor) -> Result<Option<tch::Tenso
         check(sconce_take_gradient(parameter.as_ptr().cast(), &mut out))?;
         Ok((!out.is_null()).then(|| tch::Tensor::from_ptr(out.cast())))
     }
+}
+
+/// Adds to the gradients of all that `output` came from, given its own `gradient`.
+pub fn backward_from(output: &tch::Tensor, gradient: &tch::Tensor) -> Result<()> {
+    // SAFETY: the tensors are live.
+    unsafe { check(sconce_backward_from(output.as_ptr().cast(), gradient.as_ptr().cast())) }
+}
+
+pub(crate) fn set_autocast(device: Device, dtype: Option<DType>) -> Result<()> {
+    // SAFETY: the call takes no pointer.
+    unsafe { check(sconce_set_autocast(device.kind(), dtype.map_or(Ok(-1), scalar_type)?)) }
+}
+
+pub(crate) fn autocast(device: Device) -> Option<DType> {
+    // SAFETY: the call takes no pointer.
+    let code = unsafe { sconce_autocast(device.kind()) };
+    [DType::F16, DType::BF16].into_iter().find(|dtype| scalar_type(*dtype).is_ok_and(|known| known == code))
 }
 
 pub(crate) fn seed_cpu(seed: u64) -> Result<()> {

@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 
 use sconce_plugin::{
-    Batch, Declaration, Error, Init, Loss, Metric, Model, Parameter, Ready, Result, Tensor, Tensors,
+    Batch, Declaration, Error, Loss, Metric, Model, Parameter, Ready, Result, Tensor, Tensors,
 };
 use tch::nn::VarStore;
 
-use crate::{IntoHandle, ToTorch, function, network, torch_error};
+use crate::{IntoHandle, Variables, network};
 
 /// What a step function makes of a batch. A batch to predict has no targets, and so needs only outputs.
 #[derive(Default)]
@@ -48,9 +48,7 @@ type StepFunction = dyn FnMut(&Batch, bool) -> Result<Step> + Send;
 
 /// A [`Model`] made of a `VarStore` and a step function. Training changes the store's own variables.
 pub struct VarModel {
-    /// Each name, and whether the store trains it.
-    names: Vec<(String, bool)>,
-    variables: Vec<tch::Tensor>,
+    variables: Variables,
     step: Box<StepFunction>,
 }
 
@@ -59,34 +57,24 @@ impl VarModel {
     pub fn new(store: &VarStore, step: impl FnMut(&Batch, bool) -> Result<Step> + Send + 'static) -> Self {
         let mut named: Vec<_> = store.variables().into_iter().collect();
         named.sort_by(|a, b| a.0.cmp(&b.0));
-        let (names, variables) =
-            named.into_iter().map(|(name, variable)| ((name, variable.requires_grad()), variable)).unzip();
-        Self { names, variables, step: Box::new(step) }
+        let variables = named
+            .into_iter()
+            .map(|(name, variable)| (name, variable.shallow_clone(), variable.requires_grad()));
+        Self { variables: Variables::new(variables), step: Box::new(step) }
     }
 }
 
 impl Model for VarModel {
     fn parameters(&self) -> Vec<Declaration> {
-        let declare = |((name, is_trained), variable): (&(String, bool), &tch::Tensor)| {
-            let handle = variable.shallow_clone().into_handle();
-            let mut declared = Declaration::new(name, &handle.shape(), Init::FromModel);
-            (declared.dtype, declared.trainable) = (handle.dtype().unwrap_or(declared.dtype), *is_trained);
-            declared
-        };
-        self.names.iter().zip(&self.variables).map(declare).collect()
+        self.variables.parameters()
     }
 
     fn initial_value(&mut self, parameter: usize) -> Result<Tensor> {
-        Ok(self.variables[parameter].detach().into_handle())
+        Ok(self.variables.initial_value(parameter))
     }
 
     fn bind(&mut self, parameters: &[Parameter]) -> Result<()> {
-        for (variable, parameter) in self.variables.iter_mut().zip(parameters) {
-            variable.f_set_data(&parameter.value().to_torch()?).map_err(torch_error)?;
-            drop(variable.f_set_requires_grad(parameter.trainable()).map_err(torch_error)?);
-        }
-        // A gradient that the program left behind must not join the first step's.
-        self.take_gradients().map(drop)
+        self.variables.bind(parameters)
     }
 
     /// The step function is one block and its loss together, so all of it runs in the later methods.
@@ -107,7 +95,7 @@ impl Model for VarModel {
             let count = batch.len() as f64;
             let sum = |mean: tch::Tensor| (mean.detach().to_kind(tch::Kind::Double) * count).into_handle();
             let metrics = step.metrics.into_iter().map(|(name, mean)| Metric::mean(name, sum(mean), count));
-            Ok(Loss::new((mean * batch.weight()).into_handle(), metrics.collect()))
+            Ok(Loss::new((widened(mean) * batch.weight()).into_handle(), metrics.collect()))
         })
     }
 
@@ -116,14 +104,19 @@ impl Model for VarModel {
     }
 
     fn backward(&mut self, loss: &Tensor, scale: f64) -> Result<()> {
-        network::backward(loss, scale)
+        self.variables.backward(loss, scale)
     }
 
     fn backward_reporting(&mut self, loss: &Tensor, scale: f64, ready: Ready<'_>) -> Result<()> {
-        function::reporting(&self.variables, ready, || network::backward(loss, scale))
+        self.variables.backward_reporting(loss, scale, ready)
     }
 
     fn take_gradients(&mut self) -> Result<Vec<Option<Tensor>>> {
-        network::take_gradients(&self.variables)
+        self.variables.take_gradients()
     }
+}
+
+/// A sum of many losses would overflow 16 bits.
+fn widened(mean: tch::Tensor) -> tch::Tensor {
+    if mean.kind().elt_size_in_bytes() == 2 { mean.to_kind(tch::Kind::Float) } else { mean }
 }

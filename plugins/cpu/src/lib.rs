@@ -1,12 +1,16 @@
 //! The CPU, through libtorch's allocator and threads.
 
+mod memory;
+mod products;
+
 use std::num::NonZeroUsize;
 
+use products::Matmul;
 use schemars::JsonSchema;
 use sconce_multi_tensor::{Engine, Simd};
 use sconce_plugin::options::require;
 use sconce_plugin::{Accelerator, Component, Context, DType, Description, Device, Error, Result, Tensor};
-use sconce_torch::{IntoHandle, ToTorch, cpu, kind_of, tch, torch_error};
+use sconce_torch::{IntoHandle, ToTorch, autocast, cpu, kind_of, tch, torch_error};
 use serde::{Deserialize, Serialize};
 
 const MOST_DEVICES_OR_THREADS: usize = 1024;
@@ -20,6 +24,16 @@ struct Options {
     devices: Devices,
     /// The threads of each rank. By default the cores are shared evenly.
     threads: Option<NonZeroUsize>,
+    /// What multiplies matrices. `auto` goes by the CPU's maker and features, and `libtorch` changes nothing.
+    #[serde(default)]
+    matmul: Matmul,
+    /// Keep memory that a step frees for the next one, which spares it page faults.
+    #[serde(default = "yes")]
+    keep_memory: bool,
+}
+
+fn yes() -> bool {
+    true
 }
 
 #[derive(Deserialize, Serialize, JsonSchema)]
@@ -38,6 +52,8 @@ impl Default for Devices {
 struct Cpu {
     devices: usize,
     threads: Option<NonZeroUsize>,
+    matmul: Matmul,
+    keep_memory: bool,
     engine: Engine,
 }
 
@@ -59,7 +75,13 @@ impl Component for Cpu {
             require((1..=MOST_DEVICES_OR_THREADS).contains(&count), key, &rule, count)?;
         }
         let engine = Engine::on_pool(Simd::Auto, || Ok(tch::get_num_threads() as usize), cpu::parallel_for)?;
-        Ok(Self { devices, threads: options.threads, engine })
+        Ok(Self {
+            devices,
+            threads: options.threads,
+            matmul: options.matmul,
+            keep_memory: options.keep_memory,
+            engine,
+        })
     }
 }
 
@@ -76,15 +98,15 @@ impl Cpu {
         fused: impl Fn(f32) -> f32 + Sync,
         general: impl Fn(&mut tch::Tensor),
     ) -> Result<()> {
-        if all_float32(tensors) {
+        if suit_engine(tensors) {
             return self.engine.map(tensors, fused);
         }
         tensors.iter().try_for_each(|tensor| tensor.to_torch().map(|tensor| general(&mut tensor.detach())))
     }
 }
 
-fn all_float32(tensors: &[Tensor]) -> bool {
-    tensors.iter().all(|tensor| matches!(tensor.dtype(), Ok(DType::F32)))
+fn suit_engine(tensors: &[Tensor]) -> bool {
+    tensors.iter().all(|tensor| matches!(tensor.dtype(), Ok(DType::F32 | DType::F16 | DType::BF16)))
 }
 
 impl Accelerator for Cpu {
@@ -94,7 +116,10 @@ impl Accelerator for Cpu {
 
     fn activate(&mut self, _: usize, local_ranks: usize) -> Result<()> {
         tch::set_num_threads(self.threads_for(local_ranks) as i32);
-        Ok(())
+        if self.keep_memory {
+            memory::keep();
+        }
+        self.matmul.products().install()
     }
 
     fn device(&self) -> Device {
@@ -103,6 +128,10 @@ impl Accelerator for Cpu {
 
     fn seed(&self, seed: u64) -> Result<()> {
         cpu::seed(seed)
+    }
+
+    fn autocast(&self, dtype: Option<DType>) -> Result<()> {
+        autocast::set(Device::CPU, dtype)
     }
 
     fn zeros(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
@@ -134,8 +163,8 @@ impl Accelerator for Cpu {
     }
 
     fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<f64> {
-        if all_float32(tensors) {
-            return self.engine.sum_of_squares(tensors);
+        if suit_engine(tensors) {
+            return Ok(self.engine.sums_of_squares(tensors)?.iter().sum());
         }
         tensors.iter().map(|tensor| Ok(tensor.to_f64()?.iter().map(|value| value * value).sum::<f64>())).sum()
     }
@@ -161,7 +190,10 @@ impl Accelerator for Cpu {
     }
 
     fn describe(&self) -> Description {
-        Description::new().with("devices", self.devices).with("threads", self.threads_for(self.devices))
+        Description::new()
+            .with("devices", self.devices)
+            .with("threads", self.threads_for(self.devices))
+            .with("matmul", self.matmul.describe())
     }
 }
 

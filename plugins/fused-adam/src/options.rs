@@ -72,7 +72,7 @@ pub struct Settings {
 }
 
 impl Options {
-    pub fn check(&self) -> Result<()> {
+    pub fn check_ranges(&self) -> Result<()> {
         let groups =
             self.groups.iter().enumerate().map(|(index, group)| (format!("groups.{index}."), Some(group)));
         for (prefix, group) in [(String::new(), None)].into_iter().chain(groups) {
@@ -88,8 +88,8 @@ impl Options {
         Ok(())
     }
 
-    pub fn settings_for(&self, parameter: &str) -> Settings {
-        self.settings(self.groups.iter().find(|group| group.pattern.matches(parameter)))
+    pub fn settings_of(&self, group: Option<usize>) -> Settings {
+        self.settings(group.map(|index| &self.groups[index]))
     }
 
     fn settings(&self, group: Option<&Group>) -> Settings {

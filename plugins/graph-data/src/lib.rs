@@ -1,6 +1,5 @@
 //! `node-data`, `link-data` and `graph-dataset`: one loader around three kinds of example.
 
-mod cache;
 mod examples;
 mod files;
 mod fitted;

@@ -7,7 +7,6 @@ use sconce_graph::{EdgeType, Incoming, Layout, Level, NodeType, Topology};
 use sconce_plugin::batching::Batching;
 use sconce_plugin::{Error, Result, Split, Task, Tensors};
 
-use crate::cache::cached;
 use crate::examples::{self, Examples};
 use crate::fitted::{self, Encoder, Encoding, Fitted, Otherwise};
 use crate::graph::{Graph, Items};
@@ -15,6 +14,7 @@ use crate::links::{self, Negatives};
 use crate::loader::{Loader, Part};
 use crate::options::{SplitBy, TypeName};
 use crate::{GRAPHS, GraphData, LINKS, files, topology};
+use sconce_data::cache::cached;
 
 const DEFAULT_BATCH: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 /// With no sampler, the share of the training links that an epoch predicts. The others carry its messages.

@@ -71,7 +71,8 @@ const GIN: u8 = 3;
 impl<const KIND: u8> Component for Gnn<KIND> {
     type Options = Options;
 
-    fn new(options: Options, context: &Context) -> Result<Self> {
+    fn new(mut options: Options, context: &Context) -> Result<Self> {
+        options.norm = options.norm.in_context(context)?;
         for (key, rate) in [("dropout", options.dropout), ("input_dropout", options.input_dropout)] {
             require((0.0..1.0).contains(&rate), key, "at least 0 and below 1", rate)?;
         }

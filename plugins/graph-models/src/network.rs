@@ -219,7 +219,7 @@ impl<const KIND: u8> Gnn<KIND> {
                 }
                 features[*node_type] = match (sum, norm) {
                     (Some(sum), Some(norm)) => Some(dropout(
-                        &self.options.activation.forward_owned(norm.forward(weights, sum, training))?,
+                        &self.options.activation.forward_owned(norm.forward(weights, sum, training)?)?,
                         self.options.dropout,
                         training,
                     )?),

@@ -5,7 +5,9 @@ use std::num::NonZeroUsize;
 use schemars::JsonSchema;
 use sconce_layers::{Activation, Head, Linear};
 use sconce_plugin::options::require;
-use sconce_plugin::{Batch, Component, Context, Declaration, Description, Loss, Result, Tensors};
+use sconce_plugin::{
+    Batch, Component, Context, Declaration, Description, Error, Loss, Result, Task, Tensors,
+};
 use sconce_torch::tch::{Kind, Tensor};
 use sconce_torch::{IntoHandle, Network, ToTorch, Torch, Weights};
 use serde::Deserialize;
@@ -46,6 +48,9 @@ impl Component for Mlp {
     fn new(options: Options, context: &Context) -> Result<Self> {
         require((0.0..1.0).contains(&options.dropout), "dropout", "at least 0 and below 1", options.dropout)?;
         let schema = context.schema()?;
+        if let Task::NextToken { .. } = schema.task {
+            return Err(Error::option("name", "`mlp` cannot model text").with_help("choose `gpt`"));
+        }
         let head = Head::new(&schema.task)?;
         let mut widths = vec![schema.input("x")?.shape.iter().product()];
         widths.extend(options.hidden.iter().map(|width| width.get()).chain([head.width()]));
@@ -108,7 +113,7 @@ impl Network for Mlp {
 
 fn flat_floats(x: Tensor) -> Tensor {
     let x = if x.dim() == 2 { x } else { x.reshape([x.size()[0], -1]) };
-    if x.kind() == Kind::Float { x } else { x.to_kind(Kind::Float) }
+    if matches!(x.kind(), Kind::Float | Kind::Half | Kind::BFloat16) { x } else { x.to_kind(Kind::Float) }
 }
 
 sconce_plugin::register!(Model, "mlp", Torch<Mlp>);

@@ -8,7 +8,7 @@ use sconce_plugin::{
 
 struct Single {
     accelerator: Handle<dyn Accelerator>,
-    seed: u64,
+    context: Context,
     replica: Option<Replica>,
 }
 
@@ -18,7 +18,7 @@ impl Component for Single {
     fn new(_: NoOptions, context: &Context) -> Result<Self> {
         let accelerator = context.accelerator()?;
         match accelerator.device_count()? {
-            1 => Ok(Self { accelerator, seed: context.seed(), replica: None }),
+            1 => Ok(Self { accelerator, context: context.clone(), replica: None }),
             devices => Err(Error::option("name", format!("`single` runs on one device, not {devices}"))
                 .with_help("set `accelerator.devices = 1`, or choose a strategy for several")),
         }
@@ -33,7 +33,7 @@ impl Single {
 
 impl Strategy for Single {
     fn prepare(&mut self, model: Handle<dyn Model>, declarations: &[Declaration]) -> Result<Vec<Parameter>> {
-        let replica = Replica::new(model, declarations, self.accelerator.clone(), self.seed)?;
+        let replica = Replica::new(model, declarations, &self.context)?;
         Ok(self.replica.insert(replica).parameters().to_vec())
     }
 

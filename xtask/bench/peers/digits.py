@@ -5,6 +5,7 @@ import json
 import math
 import os
 import time
+from itertools import pairwise
 from typing import Any
 
 import lightning
@@ -17,10 +18,11 @@ BATCH = 32
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, hidden: list[int]) -> None:
         super().__init__()
         self.steps = steps
-        self.network = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+        layers = [layer for pair in pairwise([64, *hidden]) for layer in (nn.Linear(*pair), nn.ReLU())]
+        self.network = nn.Sequential(*layers, nn.Linear(hidden[-1], 10))
         self.started = self.seconds = 0.0
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
@@ -66,6 +68,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--steps-only", action="store_true")
     parser.add_argument("--devices", type=int, default=1)
+    parser.add_argument("--batch", type=int, default=BATCH)
+    parser.add_argument("--hidden", type=int, nargs="+", default=[128])
     arguments = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
@@ -79,8 +83,8 @@ def main() -> None:
 
     rank = int(os.environ.get("LOCAL_RANK", "0"))
     own = train[rank :: arguments.devices]
-    batches = loader(x[own], y[own], shuffle=True, batch=BATCH // arguments.devices)
-    model = Classifier(arguments.epochs * len(batches))
+    batches = loader(x[own], y[own], shuffle=True, batch=arguments.batch // arguments.devices)
+    model = Classifier(arguments.epochs * len(batches), arguments.hidden)
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=arguments.devices,

@@ -55,12 +55,13 @@ pub fn step_ms(digits: &Path, epochs: usize) -> Result<f64> {
             loss.backward();
             losses += loss.double_value(&[]);
             steps += 1;
-            let rule = rule::Adam::new(&settings, settings.settings_for(""), 1e-3, 1.0, steps);
+            let rule = rule::Adam::new(&settings, settings.settings_of(None), 1e-3, 1.0, steps);
             let gradients: Vec<_> = variables.iter().map(|variable| variable.grad().into_handle()).collect();
             let jobs = slots.iter().zip(&gradients).map(|([weight, mean, square], gradient)| Job {
                 rule,
                 weight,
                 gradient,
+                working: None,
                 state: [mean, square],
             });
             engine.update(&jobs.collect::<Vec<_>>())?;

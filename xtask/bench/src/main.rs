@@ -9,6 +9,7 @@ mod measure;
 mod ranks;
 mod saving;
 mod table;
+mod transformer;
 
 use std::env;
 use std::process::{Command, ExitCode};
@@ -21,7 +22,7 @@ const ALONE: &str = "SCONCE_BENCHMARK";
 
 type Benchmark = (&'static str, fn(&Bench) -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 11] = [
+const BENCHMARKS: [Benchmark; 14] = [
     ("steps", digits::steps),
     ("boundary", digits::boundary),
     ("command", digits::command),
@@ -33,6 +34,9 @@ const BENCHMARKS: [Benchmark; 11] = [
     ("all-reduce", ranks::all_reduce),
     ("graphs", graphs::graphs),
     ("cora", graphs::cora),
+    ("gpt", transformer::gpt),
+    ("mlp", transformer::mlp),
+    ("norms", transformer::norms),
 ];
 
 fn main() -> Result<ExitCode> {

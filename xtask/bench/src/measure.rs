@@ -56,6 +56,12 @@ impl Bench {
         self.script(Command::new("python3").env("PYTHONPATH", &self.peers), arguments)
     }
 
+    /// The same, with glibc's allocator set as the `cpu` accelerator sets it.
+    pub fn peer_keeping_memory(&self, arguments: &str) -> Result<Measured> {
+        let settings = [("MALLOC_MMAP_THRESHOLD_", "33554432"), ("MALLOC_TRIM_THRESHOLD_", "1073741824")];
+        self.script(Command::new("python3").env("PYTHONPATH", &self.peers).envs(settings), arguments)
+    }
+
     /// The same, on a Python that has its own packages.
     pub fn peer_on(&self, python: &Path, arguments: &str) -> Result<Measured> {
         self.script(&mut Command::new(python), arguments)

@@ -2,7 +2,7 @@
 
 mod layout;
 mod rows;
-mod stream;
+pub mod stream;
 
 use std::io::{self, BufReader};
 use std::path::Path;

@@ -29,7 +29,9 @@ pub fn aggregate(
     {
         return Err(Error::failure(format!("cannot aggregate {:?} over {count} edges", x.size())));
     }
-    if [Some(x), weights]
+    if x.device() == Device::Cpu && matches!(x.kind(), Kind::Half | Kind::BFloat16) {
+        return Ok(aggregate(edges, targets, &x.to_kind(Kind::Float), weights, mean)?.to_kind(x.kind()));
+    } else if [Some(x), weights]
         .into_iter()
         .flatten()
         .any(|tensor| tensor.device() != Device::Cpu || tensor.kind() != Kind::Float)

@@ -2,7 +2,7 @@
 
 use sconce_plugin::{Declaration, Init, Result};
 use sconce_torch::Weights;
-use sconce_torch::tch::{self, Tensor};
+use sconce_torch::tch::{self, Kind, Tensor};
 
 use super::convolutions::{declare, glorot};
 use super::{Convolution, Messages, Widths, aggregate};
@@ -62,7 +62,9 @@ impl GatConv {
     fn scores(&self, weights: &Weights, rows: &Tensor, [projection, attention]: [usize; 2]) -> Tensor {
         let (attention, inputs) = (weights[attention].transpose(0, 1), weights[projection].size()[1]);
         let folded = attention.bmm(&weights[projection].view([self.heads, attention.size()[2], inputs]));
-        rows.matmul(&folded.squeeze_dim(1).tr())
+        let scores = rows.matmul(&folded.squeeze_dim(1).tr());
+        // A softmax over many edges is not summed in 16 bits.
+        if scores.kind() == Kind::Double { scores } else { scores.to_kind(Kind::Float) }
     }
 }
 

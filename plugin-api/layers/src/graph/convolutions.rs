@@ -139,7 +139,9 @@ impl SageConv {
 impl Convolution for SageConv {
     fn forward(&self, weights: &Weights, messages: Messages<'_>) -> Result<Tensor> {
         let means = aggregate(messages.edges, messages.count(), messages.sources, None, true)?;
-        Ok(self.neighbours.forward(weights, &means)?.addmm_(messages.targets, &weights[self.root].tr()))
+        let (mut sums, root) = (self.neighbours.forward(weights, &means)?, weights[self.root].tr());
+        // Autocast passes over what works in place.
+        Ok(sums.addmm_(&messages.targets.to_kind(sums.kind()), &root.to_kind(sums.kind())))
     }
 }
 
@@ -192,12 +194,13 @@ impl Convolution for GinConv {
                     &to,
                     &(sources.index_select(0, &from)
                         + edge.forward(weights, &edges.arrange(features, count)?)?)
-                    .relu(),
+                    .relu()
+                    .to_kind(own.kind()),
                 )
             }
             None => aggregate(edges, count, sources, None, false)? + own,
         };
-        let hidden = self.norm.forward(weights, self.first.forward(weights, &sums)?, messages.training);
-        self.second.forward(weights, &self.activation.forward(&hidden))
+        let hidden = self.norm.forward(weights, self.first.forward(weights, &sums)?, messages.training)?;
+        self.second.forward(weights, &self.activation.forward(&hidden)?)
     }
 }

@@ -1,9 +1,9 @@
 //! Accelerators: devices, their memory and their threads.
 
-use sconce_abi::{self as abi, Outcome, RSlice};
+use sconce_abi::{self as abi, Outcome, ROption, RSlice};
 
 use crate::boundary::{Exported, borrow_task, lend_task, raw_slice, receive, wrap, wrap_slice};
-use crate::{DType, Device, Handle, Result, Tensor};
+use crate::{DType, Device, Error, Handle, Result, Tensor};
 
 /// Owns a kind of device. Each process uses one device of it.
 pub trait Accelerator: Send + Sync + 'static {
@@ -19,6 +19,11 @@ pub trait Accelerator: Send + Sync + 'static {
     /// Seeds the device's random numbers. Called before each micro-batch, so keep it cheap.
     fn seed(&self, seed: u64) -> Result<()>;
 
+    /// Has this thread's matrix products and convolutions run in `dtype` from now on; with none, as they are.
+    fn autocast(&self, dtype: Option<DType>) -> Result<()> {
+        dtype.map_or(Ok(()), |dtype| Err(Error::input(format!("the accelerator cannot compute in {dtype}"))))
+    }
+
     /// Allocates zeros on the device.
     fn zeros(&self, shape: &[usize], dtype: DType) -> Result<Tensor>;
 
@@ -28,7 +33,7 @@ pub trait Accelerator: Send + Sync + 'static {
     /// The tensor, contiguous and on the CPU: itself, if it already is.
     fn to_host(&self, tensor: &Tensor) -> Result<Tensor>;
 
-    /// Overwrites `to` with `from`, of the same shape, outside autograd. Either may be on the CPU.
+    /// Overwrites `to` with `from`, of the same shape and any type, outside autograd. Either may be on the CPU.
     fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()>;
 
     /// The sum of the squares of all elements. It must not depend on the number of threads.
@@ -71,6 +76,10 @@ impl abi::Accelerator for Exported<dyn Accelerator> {
 
     fn seed(&self, seed: u64) -> Outcome<()> {
         self.read("seed", |this| this.seed(seed))
+    }
+
+    fn autocast(&self, dtype: ROption<abi::DlDataType>) -> Outcome<()> {
+        self.read("autocast", |this| this.autocast(dtype.into_option().map(DType::from_dlpack).transpose()?))
     }
 
     fn zeros(&self, shape: RSlice<'_, usize>, dtype: abi::DlDataType) -> Outcome<abi::Tensor> {
@@ -127,6 +136,20 @@ impl Handle<dyn Accelerator> {
 
     pub fn seed(&self, seed: u64) -> Result<()> {
         receive(self.interface.seed(seed))
+    }
+
+    pub fn autocast(&self, dtype: Option<DType>) -> Result<()> {
+        receive(self.interface.autocast(dtype.map(DType::to_dlpack).into()))
+    }
+
+    /// Runs `work` under [`autocast`](Accelerator::autocast), if there is a `dtype`.
+    pub fn in_precision<T>(&self, dtype: Option<DType>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if dtype.is_none() {
+            return work();
+        }
+        self.autocast(dtype)?;
+        let result = work();
+        self.autocast(None).and(result)
     }
 
     pub fn zeros(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {

@@ -110,11 +110,12 @@ impl Batch {
         wrap(&self.0.tensors)
     }
 
-    /// Replaces each tensor, as when moving them to a device.
-    pub fn try_map(self, map: impl FnMut(&Tensor) -> Result<Tensor>) -> Result<Self> {
-        let mut tensors = Tensors(self.0.tensors);
-        tensors.try_map(map)?;
-        Ok(Self(abi::Batch { tensors: tensors.0, ..self.0 }))
+    /// Replaces each tensor, given its name, as when moving them to a device.
+    pub fn try_map(mut self, mut map: impl FnMut(&str, &Tensor) -> Result<Tensor>) -> Result<Self> {
+        for named in &mut self.0.tensors {
+            named.tensor = map(&named.name, wrap(&named.tensor))?.0;
+        }
+        Ok(self)
     }
 
     /// The number of examples in this part.

@@ -1,10 +1,19 @@
 //! Data modules: from files to batches.
 
-use sconce_abi::{self as abi, Outcome, RStr, RString, RVec};
+use sconce_abi::{self as abi, Outcome, RSlice, RStr, RString, RVec};
 use serde_json::Value;
 
-use crate::boundary::{Exported, receive};
-use crate::{Batch, BatchAddress, Dataset, Error, Handle, Result, Split};
+use crate::boundary::{Exported, receive, wrap};
+use crate::{Batch, BatchAddress, Dataset, Error, Handle, Result, Split, Tensors};
+
+/// What comes of a batch that has been predicted.
+#[non_exhaustive]
+pub enum Sequel {
+    /// These are its final outputs.
+    Done(Tensors),
+    /// The model must see this batch too, as when text is continued a token at a time.
+    Again(Batch),
+}
 
 /// Reads data, splits it, and hands out batches by their address.
 ///
@@ -21,6 +30,12 @@ pub trait DataModule: Send + Sync + 'static {
     fn ids(&self, address: &BatchAddress) -> Result<Vec<String>> {
         let _ = address;
         Ok(Vec::new())
+    }
+
+    /// Sees a batch to predict with the model's `outputs` for it, both on the CPU.
+    fn follow(&self, batch: &Batch, outputs: Tensors) -> Result<Sequel> {
+        let _ = batch;
+        Ok(Sequel::Done(outputs))
     }
 
     /// Preprocesses records that are held in memory, as it would the rows of a file to predict.
@@ -52,6 +67,15 @@ impl abi::DataModule for Exported<dyn DataModule> {
         })
     }
 
+    fn follow(&self, batch: &abi::Batch, outputs: RSlice<'_, abi::NamedTensor>) -> Outcome<abi::Sequel> {
+        self.read("follow", |this| {
+            Ok(match this.follow(wrap(batch), Tensors(outputs.to_rvec()))? {
+                Sequel::Done(outputs) => abi::Sequel { batch: None.into(), outputs: outputs.0 },
+                Sequel::Again(batch) => abi::Sequel { batch: Some(batch.0).into(), outputs: RVec::new() },
+            })
+        })
+    }
+
     fn encode(&self, records: RStr<'_>) -> Outcome<abi::Batch> {
         self.read("encode", |this| Ok(this.encode(&serde_json::from_str::<Vec<Value>>(&records)?)?.0))
     }
@@ -71,6 +95,11 @@ impl Handle<dyn DataModule> {
 
     pub fn ids(&self, address: &BatchAddress) -> Result<Vec<String>> {
         Ok(receive(self.interface.ids(address.to_abi()))?.into_iter().map(Into::into).collect())
+    }
+
+    pub fn follow(&self, batch: &Batch, outputs: Tensors) -> Result<Sequel> {
+        let abi::Sequel { batch, outputs } = receive(self.interface.follow(&batch.0, outputs.0.as_rslice()))?;
+        Ok(batch.into_option().map_or(Sequel::Done(Tensors(outputs)), |batch| Sequel::Again(Batch(batch))))
     }
 
     pub fn encode(&self, records: &[Value]) -> Result<Batch> {

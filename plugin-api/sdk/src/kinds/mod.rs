@@ -60,6 +60,7 @@ macro_rules! kind {
     };
 }
 
+mod ability;
 mod accelerator;
 mod batch;
 mod callback;
@@ -72,10 +73,11 @@ mod schedule;
 mod stores;
 mod strategy;
 
+pub use ability::Ability;
 pub use accelerator::Accelerator;
 pub use batch::{Batch, BatchAddress, Split};
 pub use callback::{Callback, Event, Hook, Request};
-pub use data_module::DataModule;
+pub use data_module::{DataModule, Sequel};
 pub use metric::{Metric, Reduction};
 pub use model::{Loss, Model, Ready};
 pub use optimizer::{Optimizer, Update};

@@ -1,9 +1,9 @@
 //! Optimizers: the update and its state.
 
-use sconce_abi::{self as abi, Outcome, RSlice};
+use sconce_abi::{self as abi, Outcome, RSlice, RString};
 
 use crate::boundary::{Exported, raw_slice, receive, wrap_slice};
-use crate::{Handle, Parameter, Result};
+use crate::{Ability, Handle, Parameter, Result};
 
 /// One optimizer step.
 #[non_exhaustive]
@@ -12,7 +12,7 @@ pub struct Update<'a> {
     pub parameters: &'a [Parameter],
     /// This step's learning rate.
     pub lr: f64,
-    /// What to multiply each gradient by. Always 1 unless the optimizer asked to fold it in.
+    /// What to multiply each gradient by. Always 1 without [`Ability::FoldsGradientFactor`].
     pub gradient_factor: f64,
 }
 
@@ -26,9 +26,9 @@ pub trait Optimizer: Send + 'static {
         Ok(())
     }
 
-    /// Whether [`step`](Self::step) applies [`Update::gradient_factor`] itself, which saves clipping a pass.
-    fn folds_gradient_factor(&self) -> bool {
-        false
+    /// What it can do beyond the least, which spares the trainer passes over memory.
+    fn abilities(&self) -> Vec<Ability> {
+        Vec::new()
     }
 
     /// Takes one step.
@@ -44,8 +44,8 @@ impl abi::Optimizer for Exported<dyn Optimizer> {
         self.write("prepare", |this| this.prepare(wrap_slice(parameters)))
     }
 
-    fn folds_gradient_factor(&self) -> Outcome<bool> {
-        self.read("folds_gradient_factor", |this| Ok(this.folds_gradient_factor()))
+    fn abilities(&self) -> Outcome<RString> {
+        self.read("abilities", |this| Ok(serde_json::to_string(&this.abilities())?.into()))
     }
 
     fn step(&self, parameters: RSlice<'_, abi::Parameter>, lr: f64, gradient_factor: f64) -> Outcome<()> {
@@ -62,8 +62,8 @@ impl Handle<dyn Optimizer> {
         receive(self.interface.prepare(raw_slice(parameters)))
     }
 
-    pub fn folds_gradient_factor(&self) -> Result<bool> {
-        receive(self.interface.folds_gradient_factor())
+    pub fn abilities(&self) -> Result<Vec<Ability>> {
+        Ok(serde_json::from_str(&receive(self.interface.abilities())?)?)
     }
 
     pub fn step(&self, parameters: &[Parameter], lr: f64, gradient_factor: f64) -> Result<()> {

@@ -10,7 +10,8 @@ use crate::boundary::{
     Exported, raw_gradients, raw_slice, raw_vec, receive, wrap, wrap_gradients, wrap_slice, wrap_vec,
 };
 use crate::{
-    Batch, Collectives, Declaration, Error, Handle, Metric, Model, Parameter, Result, Tensor, Tensors,
+    Ability, Batch, Collectives, Declaration, Error, Handle, Metric, Model, Parameter, Result, Tensor,
+    Tensors,
 };
 
 /// What a training step's forward and backward passes gave.
@@ -99,6 +100,11 @@ pub trait Strategy: Send + 'static {
         failure.map_or(Ok(None), Err)
     }
 
+    /// What it can do beyond the least.
+    fn abilities(&self) -> Vec<Ability> {
+        Vec::new()
+    }
+
     /// Allocates and initialises what `declarations` lists, binds it to the model, and returns it.
     fn prepare(&mut self, model: Handle<dyn Model>, declarations: &[Declaration]) -> Result<Vec<Parameter>>;
 
@@ -120,6 +126,10 @@ pub trait Strategy: Send + 'static {
 kind!(Strategy, "strategy", Strategy_TO, Mutex);
 
 impl abi::Strategy for Exported<dyn Strategy> {
+    fn abilities(&self) -> Outcome<RString> {
+        self.read("abilities", |this| Ok(serde_json::to_string(&this.abilities())?.into()))
+    }
+
     fn starts(&self) -> Outcome<u32> {
         self.read("starts", |this| Ok(this.starts() as u32))
     }
@@ -179,6 +189,10 @@ impl abi::Strategy for Exported<dyn Strategy> {
 /// The methods of [`Strategy`].
 #[allow(missing_docs)]
 impl Handle<dyn Strategy> {
+    pub fn abilities(&self) -> Result<Vec<Ability>> {
+        Ok(serde_json::from_str(&receive(self.interface.abilities())?)?)
+    }
+
     pub fn starts(&self) -> Result<Starts> {
         let starts = [Starts::Nothing, Starts::Peers, Starts::AllRanks]
             .get(receive(self.interface.starts())? as usize);

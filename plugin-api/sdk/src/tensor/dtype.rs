@@ -23,6 +23,11 @@ macro_rules! dtypes {
                 usize::from(self.to_dlpack().bits / 8)
             }
 
+            /// Whether it is a floating-point type.
+            pub fn is_float(self) -> bool {
+                matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+            }
+
             #[doc(hidden)]
             pub fn to_dlpack(self) -> DlDataType {
                 match self { $(Self::$variant => DlDataType { code: $code, bits: $bits, lanes: 1 },)* }

@@ -7,8 +7,8 @@ use std::thread;
 use sconce_graph::{integers, key};
 use sconce_plugin::{DType, Error, FeatureStore, GraphStore, Handle, Result, Tensor, Tensors};
 
-use crate::cache::Seen;
 use crate::graph::{Graph, Items};
+use sconce_data::cache::Seen;
 
 const BYTES_PER_THREAD: usize = 8 << 20;
 

@@ -10,8 +10,8 @@ use sconce_graph::integers;
 use sconce_plugin::{Error, Result};
 
 use super::arrays::starts_of;
-use crate::cache::Seen;
 use crate::graph::{Graph, Items, MOST_ITEMS, edge_index};
+use sconce_data::cache::Seen;
 
 /// The rows of one file. A blank cell is NaN.
 pub struct Numbers {

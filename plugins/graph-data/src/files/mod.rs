@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 
 use sconce_plugin::{Error, Result};
 
-use crate::cache::{Seen, cached};
 use crate::graph::{Graph, MOST_ITEMS};
 use crate::options::Options;
+use sconce_data::cache::{Seen, cached};
 
 pub fn load(options: &Options) -> Result<Graph> {
     let missing = || {

@@ -6,8 +6,8 @@ use sconce_plugin::{Error, Result};
 
 use super::collections::Numbers;
 use super::pickle::{self, Pickle};
-use crate::cache::Seen;
 use crate::graph::{Graph, Items, edge_index};
+use sconce_data::cache::Seen;
 
 /// The nodes after the training ones that are for validation.
 const VALIDATION: i64 = 500;

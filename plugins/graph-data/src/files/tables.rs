@@ -9,9 +9,9 @@ use sconce_plugin::options::suggest;
 use sconce_plugin::{Error, Result};
 
 use super::arrays;
-use crate::cache::Seen;
 use crate::graph::{Graph, Items, edge_index};
 use crate::options::{EdgeTable, NodeTable};
+use sconce_data::cache::Seen;
 
 /// What is wanted of one table.
 #[derive(Default)]

@@ -34,6 +34,7 @@ impl Seen {
         path
     }
 
+    /// The same, and gives it only if something is there.
     pub fn existing(&self, path: impl Into<PathBuf>) -> Option<PathBuf> {
         Some(self.note(path)).filter(|path| path.exists())
     }
@@ -57,7 +58,7 @@ pub fn cached<T: Serialize + DeserializeOwned>(
     let basis = format!("{} {slot} {basis}", env!("CARGO_PKG_VERSION"));
     let path = sconce_libtorch::home()
         .unwrap_or_else(std::env::temp_dir)
-        .join(format!("cache/graphs/{:016x}.safetensors", hasher.finish()));
+        .join(format!("cache/{:016x}.safetensors", hasher.finish()));
     let read = || {
         let (tensors, metadata) = sconce_tensor_file::read(&path, None).ok()?;
         let entry: Entry<T> = serde_json::from_str(metadata.get(ENTRY)?).ok()?;
@@ -86,7 +87,7 @@ pub fn cached<T: Serialize + DeserializeOwned>(
     if let Err(why) = write() {
         _ = fs::remove_file(&partial);
         tracing::warn!(
-            "cannot keep the converted graph in {}, so this process holds its own copy: {why}",
+            "cannot keep the converted data in {}, so this process holds its own copy: {why}",
             path.display()
         );
     }

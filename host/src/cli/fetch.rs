@@ -1,0 +1,33 @@
+//! `sconce fetch`: downloads all that a run will need.
+
+use std::path::PathBuf;
+
+use sconce_plugin::{Accelerator, Init, Model, Result};
+use serde_json::json;
+
+use super::report::Report;
+use crate::config::defaults;
+use crate::config::resolve::SECTIONS;
+use crate::session::{Job, open_data};
+use crate::{Config, runtime};
+
+pub fn fetch(config: Option<PathBuf>, plugin_path: Vec<PathBuf>) -> Result<Report> {
+    let folder = runtime::obtain()?.folder.display().to_string();
+    if let Some(config) = config {
+        let job = Job { config: Config::load(config)?, plugin_path, ..Job::default() };
+        let mut assembly = job.assemble(&SECTIONS.map(|(section, _)| section))?;
+        // Components download what they need when they first need it. The devices may be another machine's.
+        if assembly.resolved.uses_hub {
+            assembly.resolved.config.put("accelerator", json!({"name": defaults::ACCELERATOR}))?;
+            assembly.make::<dyn Accelerator>("accelerator")?;
+            open_data(&mut assembly, &[], None)?;
+            let model = assembly.make::<dyn Model>("model")?;
+            if let Some(own) =
+                model.parameters()?.iter().position(|declared| declared.init == Init::FromModel)
+            {
+                model.initial_value(own).map_err(|error| assembly.blame("model", error))?;
+            }
+        }
+    }
+    Ok(Report::new(json!({"status": "finished", "libtorch": folder}), format!("libtorch is in {folder}\n")))
+}

@@ -1,0 +1,14 @@
+//! CPU kernels on plain slices of `float32`. `sconce-layers` puts them under autograd.
+//!
+//! Their shapes alone decide the order of their sums, so runs repeat.
+
+pub mod attention;
+pub mod dropout;
+pub mod gelu;
+mod lanes;
+pub mod matrix;
+pub mod norm;
+pub mod softmax;
+
+/// Calls a task once for each of `0..count`, on some pool of threads.
+pub type Pool<'a, E> = &'a dyn Fn(usize, &(dyn Fn(usize) + Sync)) -> Result<(), E>;

@@ -1,0 +1,44 @@
+//! The two-layer network that follows attention.
+
+use sconce_plugin::{Declaration, Result};
+use sconce_torch::Weights;
+use sconce_torch::tch::Tensor;
+
+use super::Style;
+use super::projection::Projection;
+use crate::Activation;
+
+/// Widens, applies an activation, and narrows again.
+#[derive(Clone, Copy, Debug)]
+pub struct FeedForward {
+    widen: Projection,
+    activation: Activation,
+    narrow: Projection,
+}
+
+impl FeedForward {
+    /// Declares `{name}.c_fc` and `{name}.c_proj`.
+    pub fn new(
+        declarations: &mut Vec<Declaration>,
+        name: &str,
+        style: Style,
+        hidden: usize,
+        activation: Activation,
+    ) -> Self {
+        let Style { width, bias, deviation, residual_deviation } = style;
+        let widen = Projection::new(declarations, &format!("{name}.c_fc"), [width, hidden], deviation, bias);
+        let narrow = Projection::new(
+            declarations,
+            &format!("{name}.c_proj"),
+            [hidden, width],
+            residual_deviation,
+            bias,
+        );
+        Self { widen, activation, narrow }
+    }
+
+    /// `[.., width]` to the same.
+    pub fn forward(&self, weights: &Weights, x: &Tensor) -> Result<Tensor> {
+        Ok(self.narrow.forward(weights, &self.activation.forward(&self.widen.forward(weights, x))?))
+    }
+}

@@ -1,0 +1,66 @@
+//! The maths of an update, and the loop that applies it.
+
+/// An update of one element that keeps `STATES` numbers of state for it.
+///
+/// Mark its methods `#[inline(always)]`, and keep them free of branches, so that they vectorise.
+pub trait Rule<const STATES: usize>: Copy + Send {
+    /// Whether [`measure`](Self::measure) is called. Such a rule leaves the weight to a later pass.
+    const MEASURES: bool = false;
+
+    /// Changes the weight and its state.
+    fn apply(&self, weight: &mut f32, gradient: f32, state: &mut [f32; STATES]);
+
+    /// Two numbers, taken after the update, whose squares are summed over the tensor.
+    #[inline(always)]
+    fn measure(&self, weight: f32, state: [f32; STATES]) -> [f32; 2] {
+        let _ = (weight, state);
+        [0.0; 2]
+    }
+}
+
+/// Works on copies of fixed size, which the compiler keeps in registers and knows not to overlap.
+#[inline(always)]
+pub fn apply<R: Rule<STATES>, const STATES: usize>(
+    rule: R,
+    weights: &mut [f32],
+    gradients: &[f32],
+    mut state: [&mut [f32]; STATES],
+) {
+    #[inline(always)]
+    fn block<const LANES: usize, R: Rule<STATES>, const STATES: usize>(
+        rule: &R,
+        at: usize,
+        weights: &mut [f32],
+        gradients: &[f32],
+        state: &mut [&mut [f32]; STATES],
+    ) {
+        let (mut w, mut g, mut s) = ([0.0; LANES], [0.0; LANES], [[0.0; LANES]; STATES]);
+        w.copy_from_slice(&weights[at..at + LANES]);
+        g.copy_from_slice(&gradients[at..at + LANES]);
+        for k in 0..STATES {
+            s[k].copy_from_slice(&state[k][at..at + LANES]);
+        }
+        for lane in 0..LANES {
+            let mut element = [0.0; STATES];
+            for k in 0..STATES {
+                element[k] = s[k][lane];
+            }
+            rule.apply(&mut w[lane], g[lane], &mut element);
+            for k in 0..STATES {
+                s[k][lane] = element[k];
+            }
+        }
+        weights[at..at + LANES].copy_from_slice(&w);
+        for k in 0..STATES {
+            state[k][at..at + LANES].copy_from_slice(&s[k]);
+        }
+    }
+
+    let whole = weights.len() / 16;
+    for index in 0..whole {
+        block::<16, R, STATES>(&rule, index * 16, weights, gradients, &mut state);
+    }
+    for at in whole * 16..weights.len() {
+        block::<1, R, STATES>(&rule, at, weights, gradients, &mut state);
+    }
+}

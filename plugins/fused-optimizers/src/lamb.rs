@@ -1,0 +1,135 @@
+//! LAMB (You et al., 2020): Adam, with the step of each tensor scaled to the size of its weights.
+
+use schemars::JsonSchema;
+use sconce_multi_tensor::{Group, Method, Pass, Rule, Simd, Slot};
+use sconce_plugin::Result;
+use sconce_plugin::options::Pattern;
+use serde::Deserialize;
+
+use crate::{check_moments, correction};
+
+/// LAMB: AdamW whose step is scaled, tensor by tensor, to the norm of the weights.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Options {
+    /// The learning rate, or its peak under a schedule.
+    lr: f64,
+    /// The decay rates of the running means of the gradient and of its square.
+    betas: [f64; 2],
+    /// Added to the denominator.
+    eps: f64,
+    /// The share of each weight that joins its step.
+    weight_decay: f64,
+    /// Correct the running means for having started at zero.
+    bias_correction: bool,
+    /// Scale the steps of tensors that have no decay too. If false, those take Adam's.
+    use_nvlamb: bool,
+    /// Other settings for some parameters. The first group that matches a name holds.
+    groups: Vec<Group>,
+    /// The vector instructions. All give the same result.
+    simd: Simd,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            lr: 1e-3,
+            betas: [0.9, 0.999],
+            eps: 1e-6,
+            weight_decay: 0.01,
+            bias_correction: true,
+            use_nvlamb: true,
+            groups: Vec::new(),
+            simd: Simd::Auto,
+        }
+    }
+}
+
+impl Method for Options {
+    const STATE: &[&str] = &["exp_avg", "exp_avg_sq"];
+
+    fn check(&self) -> Result<()> {
+        check_moments(self.betas, self.eps)?;
+        Group::check(&self.groups, self.lr, self.weight_decay)
+    }
+
+    fn simd(&self) -> Simd {
+        self.simd
+    }
+
+    fn groups(&self) -> Vec<&Pattern> {
+        self.groups.iter().map(|group| &group.pattern).collect()
+    }
+
+    fn step(&self, pass: &mut Pass<'_>) -> Result<()> {
+        let norms = pass.update(|_, slot| self.track(slot))?;
+        let descend = |index: usize, slot: &mut Slot| {
+            let (lr, decay) = Group::settings(&self.groups, slot, self.lr, self.weight_decay);
+            let [of_weights, of_step] = norms[index];
+            let is_scaled = (self.use_nvlamb || decay != 0.0) && of_weights > 0.0 && of_step > 0.0;
+            Descend {
+                track: self.track(slot),
+                lr: (lr * if is_scaled { of_weights / of_step } else { 1.0 }) as f32,
+            }
+        };
+        pass.update(descend).map(drop)
+    }
+}
+
+impl Options {
+    fn track(&self, slot: &Slot) -> Track {
+        Track {
+            factor: slot.gradient_factor as f32,
+            intakes: self.betas.map(|beta| (1.0 - beta) as f32),
+            corrections: self
+                .betas
+                .map(|beta| correction(self.bias_correction, beta, slot.steps).recip() as f32),
+            eps: self.eps as f32,
+            decay: Group::settings(&self.groups, slot, self.lr, self.weight_decay).1 as f32,
+        }
+    }
+}
+
+/// The first pass moves the running means, and measures the weights and the step.
+#[derive(Clone, Copy)]
+struct Track {
+    factor: f32,
+    intakes: [f32; 2],
+    corrections: [f32; 2],
+    eps: f32,
+    decay: f32,
+}
+
+impl Rule<2> for Track {
+    const MEASURES: bool = true;
+
+    #[inline(always)]
+    fn apply(&self, _: &mut f32, gradient: f32, [mean, square]: &mut [f32; 2]) {
+        let gradient = gradient * self.factor;
+        *mean += (gradient - *mean) * self.intakes[0];
+        *square += (gradient * gradient - *square) * self.intakes[1];
+    }
+
+    #[inline(always)]
+    fn measure(&self, weight: f32, [mean, square]: [f32; 2]) -> [f32; 2] {
+        [
+            weight,
+            mean * self.corrections[0] / ((square * self.corrections[1]).sqrt() + self.eps)
+                + self.decay * weight,
+        ]
+    }
+}
+
+/// The second works the step out again, which costs less than keeping it.
+#[derive(Clone, Copy)]
+struct Descend {
+    track: Track,
+    lr: f32,
+}
+
+impl Rule<2> for Descend {
+    #[inline(always)]
+    fn apply(&self, weight: &mut f32, _: f32, state: &mut [f32; 2]) {
+        *weight -= self.lr * self.track.measure(*weight, *state)[1];
+    }
+}
