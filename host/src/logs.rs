@@ -2,8 +2,8 @@
 
 use std::fmt::{Debug, Write};
 use std::path::Path;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{OnceLock, RwLock};
 
 use sconce_plugin::internal::{abi, level_code};
 use sconce_plugin::{Error, Result};
@@ -37,11 +37,24 @@ pub struct Settings {
 static INSTALLED: OnceLock<Settings> = OnceLock::new();
 static RANK: AtomicUsize = AtomicUsize::new(0);
 
+static LABEL: RwLock<Option<String>> = RwLock::new(None);
+
 /// The rank of a spawned process until it has joined its job.
 pub const NO_RANK_YET: usize = usize::MAX;
 
 pub fn set_rank(rank: usize) {
     RANK.store(rank, Ordering::Relaxed);
+    _ = LABEL.write().map(|mut label| *label = None);
+}
+
+/// How the strategy names this rank.
+pub fn set_label(text: &str) {
+    _ = LABEL.write().map(|mut label| *label = Some(text.to_owned()));
+}
+
+/// Drops this thread's logs while the guard lives, for work that will be done again.
+pub fn silence() -> DefaultGuard {
+    tracing::subscriber::set_default(tracing_subscriber::registry())
 }
 
 pub fn has_rank() -> bool {
@@ -112,16 +125,17 @@ impl<S: Subscriber> Layer<S> for Lines {
 fn write(format: Format, level: &str, target: &str, (file, line): (&str, u32), message: &str) {
     let (time, pid) = (format!("{:.3}", jiff::Timestamp::now()), std::process::id());
     let rank = has_rank().then(|| RANK.load(Ordering::Relaxed));
+    let label = LABEL.read().ok().and_then(|label| label.clone());
     terminal::say(match format {
         Format::Text => {
             let (file, rank) = (
                 Path::new(file).file_name().unwrap_or_default().display(),
-                rank.map_or("?".to_owned(), |rank| rank.to_string()),
+                label.or(rank.map(|rank| rank.to_string())).unwrap_or("?".to_owned()),
             );
             format!("{time} - PID:{pid} - rank:{rank} - {file}:{line} - {level} - {message}")
         }
         Format::Json => json!({
-            "time": time, "pid": pid, "rank": rank, "file": file, "line": line,
+            "time": time, "pid": pid, "rank": rank, "place": label, "file": file, "line": line,
             "level": level, "target": target, "message": message,
         })
         .to_string(),

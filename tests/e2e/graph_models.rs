@@ -50,7 +50,7 @@ fn each_layer_has_pygs_output_and_gradients_on_the_same_weights() -> sconce::Res
             Adjacency::new(file.get("edge_index")?, sources.size()[0] as usize, targets.size()[0] as usize)?;
 
         let output = layer.forward(
-            &leaves,
+            &(&*leaves).into(),
             Messages { edges: &edges, sources, targets, edge_features: leaf("edge_attr"), training: true },
         )?;
         assert!(output.allclose(&file.torch("output")?, 1e-4, 1e-5, false), "{case}");

@@ -118,9 +118,9 @@ proptest! {
         let input_shape = [rows, inputs];
         let leaves: Vec<_> = declarations.iter().map(|declared| &declared.shape[..]).chain([&input_shape[..]]).map(leaf).collect();
 
-        let hidden = layers[0].forward_activated(&leaves, &leaves[4], Activation::Relu).unwrap();
+        let hidden = layers[0].forward_activated(&(&*leaves).into(), &leaves[4], Activation::Relu).unwrap();
         let head = Head::new(&Task::Classification { classes: vec![String::new(); classes] }).unwrap();
-        let fused = head.loss(&layers[1].forward(&leaves, &hidden).unwrap(), &batch, true).unwrap();
+        let fused = head.loss(&layers[1].forward(&(&*leaves).into(), &hidden).unwrap(), &batch, true).unwrap();
         let logits = leaves[4].linear(&leaves[0], Some(&leaves[1])).relu().linear(&leaves[2], Some(&leaves[3]));
         let y = y.to_torch().unwrap();
         let plain = logits.cross_entropy_loss::<tch::Tensor>(&y, None, tch::Reduction::None, -100, 0.0).dot(&weight.to_torch().unwrap());

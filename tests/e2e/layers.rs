@@ -55,7 +55,7 @@ proptest! {
         let norm = Norm::with(&mut declarations, "n", norm_kind, width as usize, bias, 1e-5);
         let mut inputs: Vec<_> = declarations.iter().map(|_| draw(&mut random, &[width], 1.0)).collect();
         inputs.push(draw(&mut random, &[2, rows, width], 2.0) + 3.0);
-        compare(&inputs, kind, |leaves| norm.forward(leaves, leaves[leaves.len() - 1].shallow_clone(), true).unwrap());
+        compare(&inputs, kind, |leaves| norm.forward(&leaves.into(), leaves[leaves.len() - 1].shallow_clone(), true).unwrap());
     }
 
     #[test]
@@ -66,7 +66,7 @@ proptest! {
     #[test]
     fn attention([sequences, heads, width] in [1..4i64, 1..4i64, 1..20i64], positions in 1..150i64, kind in kinds(), seed: u64) {
         let x = draw(&mut Random::new(seed), &[sequences, positions, 3 * heads * width], 1.5);
-        compare(&[x], kind, |x| causal_attention(&x[0], width as usize, 0.0).unwrap());
+        compare(&[x], kind, |x| causal_attention(&x[0], width as usize, None).unwrap());
     }
 
     #[test]
@@ -87,7 +87,8 @@ fn attention_drops_the_same_weights_forward_and_backward() {
     // With queries and keys of zero the output is linear in the values, so it is their product with the gradient.
     let values = draw(&mut Random::new(0), &[2, 100, 8], 1.0).abs().set_requires_grad(true);
     let x = Tensor::cat(&[values.zeros_like(), values.zeros_like(), values.shallow_clone()], 2);
-    let [dropped, whole] = [0.5, 0.0].map(|rate| causal_attention(&x, 4, rate).unwrap().sum(None));
+    let [dropped, whole] =
+        [Some((0.5, 7)), None].map(|rate| causal_attention(&x, 4, rate).unwrap().sum(None));
     dropped.backward();
     let [dropped, whole, again] =
         [dropped, whole, (values.grad() * &values).sum(None)].map(|sum| sum.double_value(&[]));
@@ -99,8 +100,8 @@ fn attention_drops_the_same_weights_forward_and_backward() {
 fn a_nan_comes_through_every_kernel() {
     let x = Tensor::from_slice(&[[0.5f32; 23].as_slice(), &[f32::NAN]].concat()).view([1, 2, 12]);
     let norm = Norm::with(&mut Vec::new(), "n", NormKind::Rms, 12, false, 1e-5);
-    let normal = norm.forward(&[x.get(0).get(0)], x.shallow_clone(), true);
-    for output in [Activation::GeluTanh.forward(&x), causal_attention(&x.flip(2), 2, 0.0), normal] {
+    let normal = norm.forward(&[x.get(0).get(0)][..].into(), x.shallow_clone(), true);
+    for output in [Activation::GeluTanh.forward(&x), causal_attention(&x.flip(2), 2, None), normal] {
         assert!(output.unwrap().sum(None).double_value(&[]).is_nan());
     }
 }

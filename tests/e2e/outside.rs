@@ -58,3 +58,16 @@ fn a_short_program_trains_its_own_convolutional_network_and_predicts() {
     let accuracy = printed.lines().find_map(|line| line.strip_prefix("test_acc ")).unwrap();
     assert!(accuracy.parse::<f64>().unwrap() > 0.95, "{printed}");
 }
+
+#[test]
+fn a_model_built_outside_the_workspace_follows_single_on_every_mesh() {
+    let lab = Lab::new();
+    Output::of(outside(&lab, "parallel-block", "build")).succeeds();
+    // It must not stay beside the host, which would find it there.
+    let library = built().join("libparallel_block.so");
+    lab.write("dropped/libparallel_block.so", fs::read(&library).unwrap());
+    fs::remove_file(library).unwrap();
+    lab.write_gpt_config();
+    let model = "--plugin-path dropped model={name='parallel-block',layers=2,heads=3} optimizer={name='fused-sgd',lr=0.1}";
+    lab.assert_follow_single(&lab.path("gpt.toml"), model, crate::meshes::every_mesh());
+}

@@ -17,6 +17,8 @@ const JOBS: [&str; 4] = [
     "strategy={name='ddp-spawn',backend='gloo'}",
 ];
 
+const SHARDED: &str = "strategy={name='auto-parallel',shard='parameters'}";
+
 /// Three ranks, with a folder of their own for temporary files.
 fn start(lab: &Lab, options: &str) -> Running {
     std::fs::create_dir_all(lab.path("tmp")).unwrap();
@@ -30,11 +32,16 @@ fn ranks(lab: &Lab) -> [i32; 3] {
 }
 
 #[track_caller]
-fn assert_nothing_is_left(lab: &Lab) {
+pub fn assert_no_rank_is_left(lab: &Lab) {
     // A zombie has no `exe`, and holds nothing.
     wait_until(Duration::from_secs(5), || {
         ranks(lab).iter().all(|rank| Path::new(&format!("/proc/{rank}/exe")).read_link().is_err())
     });
+}
+
+#[track_caller]
+fn assert_nothing_is_left(lab: &Lab) {
+    assert_no_rank_is_left(lab);
     assert_eq!(lab.list("tmp"), [""; 0]);
     assert!(
         !std::fs::read_dir("/dev/shm")
@@ -62,7 +69,7 @@ fn ends_within(lab: &Lab, most: u64, options: &str) -> Output {
 #[test]
 fn a_rank_that_fails_ends_the_job_with_its_own_error() {
     let lab = Lab::new();
-    for (job, rank) in JOBS.into_iter().zip([2, 1, 1, 2]).chain([(JOBS[1], 0), (JOBS[2], 0)]) {
+    for (job, rank) in JOBS.into_iter().zip([2, 1, 1, 2]).chain([(JOBS[1], 0), (JOBS[2], 0), (SHARDED, 1)]) {
         let failed = ends_within(&lab, 10, &format!("{job} optimizer.on_rank={rank} optimizer.fail_at=45"));
         let summary = failed.fails(1, &[&format!("error: rank {rank}: failing as ordered")]).json();
         assert_eq!(
@@ -76,7 +83,7 @@ fn a_rank_that_fails_ends_the_job_with_its_own_error() {
 #[test]
 fn a_rank_that_is_killed_is_named() {
     let lab = Lab::new();
-    for (job, rank) in JOBS.into_iter().zip([1, 2, 0, 1]) {
+    for (job, rank) in JOBS.into_iter().zip([1, 2, 0, 1]).chain([(SHARDED, 2)]) {
         let killed = ends_within(
             &lab,
             10,
@@ -96,6 +103,7 @@ fn a_rank_that_stalls_or_freezes_is_named_at_the_time_out() {
         (JOBS[1], 1, &freeze),
         (JOBS[2], 1, &freeze),
         (JOBS[3], 0, "stall_at=45"),
+        (SHARDED, 1, "stall_at=45"),
     ];
     for (job, rank, fault) in cases {
         let stalled = ends_within(
@@ -109,7 +117,7 @@ fn a_rank_that_stalls_or_freezes_is_named_at_the_time_out() {
 
 #[test]
 fn the_ranks_die_with_their_parent() {
-    for job in JOBS {
+    for job in JOBS.into_iter().chain([SHARDED]) {
         let lab = Lab::new();
         let mut parent = start(&lab, &format!("{job} {}", cue(45, "wait=true")));
         parent.until(|| lab.path("run/waiting").exists());

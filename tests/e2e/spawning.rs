@@ -36,6 +36,7 @@ fn an_unused_parameter_is_an_error_in_the_caller_on_one_device_too() {
 #[test]
 fn after_five_steps_and_five_more_the_caller_holds_the_state_of_ten() {
     program("twice", "ddp-spawn").succeeds();
+    program("twice", "auto-parallel").succeeds();
 }
 
 #[test]

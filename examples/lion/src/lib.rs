@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use sconce_plugin::options::require;
-use sconce_plugin::{Component, Context, Optimizer, Result, State, Tensor, Update};
+use sconce_plugin::{Ability, Component, Context, Optimizer, Result, State, Tensor, Update};
 use serde::Deserialize;
 
 /// Lion: each weight moves by the learning rate, against the sign of its momentum.
@@ -38,6 +38,10 @@ impl Component for Lion {
 }
 
 impl Optimizer for Lion {
+    fn abilities(&self) -> Vec<Ability> {
+        vec![Ability::ElementWise]
+    }
+
     fn step(&mut self, update: &Update<'_>) -> Result<()> {
         let [beta1, beta2] = self.betas;
         for parameter in update.parameters {

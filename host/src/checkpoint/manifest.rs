@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::Record;
+use super::pieces::Seal;
 use sconce_tensor_file::{Digest, damaged};
 
 const NAME: &str = "manifest.json";
@@ -25,6 +26,8 @@ pub struct Manifest {
     pub record: Record,
     pub components: BTreeMap<String, SavedComponent>,
     pub files: BTreeMap<String, Digest>,
+    /// By rank.
+    pub shards: Vec<Seal>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -47,8 +50,16 @@ impl Manifest {
         record: Record,
         components: BTreeMap<String, SavedComponent>,
         files: BTreeMap<String, Digest>,
+        shards: Vec<Seal>,
     ) -> Self {
-        Self { format: FORMAT, sconce: env!("CARGO_PKG_VERSION").to_owned(), record, components, files }
+        Self {
+            format: FORMAT,
+            sconce: env!("CARGO_PKG_VERSION").to_owned(),
+            record,
+            components,
+            files,
+            shards,
+        }
     }
 
     pub fn write(&self, folder: &Path) -> Result<PathBuf> {

@@ -1,6 +1,7 @@
 //! Checkpoints, in the format that `docs/checkpoints.md` defines.
 
 mod manifest;
+pub mod pieces;
 pub mod store;
 
 use std::collections::BTreeMap;
@@ -9,16 +10,19 @@ use std::path::{Path, PathBuf};
 
 use manifest::{Manifest, SavedComponent};
 use sconce_plugin::{Error, Result, Schema, State, Tensors};
-use sconce_tensor_file as tensor_file;
+use sconce_tensor_file::{self as tensor_file, Mapping};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use self::pieces::{Pieces, Seal, Stored};
 use self::store::Retention;
 use crate::files::Replacement;
 use crate::run_folder::{self, CHECKPOINTS};
 use crate::training::changes::Stamp;
 use crate::training::progress::Progress;
 
+/// What the names of pieces of weights start with, as those of state do with their component's key.
+pub const MODEL: &str = "weights";
 const WEIGHTS: &str = "model.safetensors";
 const STATE: &str = "state.safetensors";
 /// The tensor of `STATE` that holds the running metrics.
@@ -36,6 +40,11 @@ pub struct Snapshot {
     pub states: BTreeMap<String, (String, State)>,
     /// A plain file of weights has none.
     pub record: Option<Record>,
+    /// The weights and state that are in parts, and so in neither of the above.
+    pub pieces: Pieces,
+    /// The checkpoint that it is, from which another rank can read it.
+    pub folder: Option<PathBuf>,
+    pub mappings: Vec<Mapping>,
 }
 
 /// What the host itself keeps.
@@ -48,9 +57,59 @@ pub struct Record {
     pub fingerprint: String,
     pub train_batches: usize,
     pub schedule: Stamp,
+    /// What the strategy wants back on resume.
+    pub plan: Option<String>,
 }
 
 impl Snapshot {
+    pub fn new(source: String, weights: Tensors) -> Self {
+        Self {
+            source,
+            weights,
+            states: BTreeMap::new(),
+            record: None,
+            pieces: Pieces::new(),
+            folder: None,
+            mappings: Vec::new(),
+        }
+    }
+
+    /// The weights, under [`MODEL`], or the tensors of the component with that key.
+    pub fn tensors(&self, key: &str) -> Vec<(&str, Stored<'_>)> {
+        let wholes = if key == MODEL {
+            Some(&self.weights)
+        } else {
+            self.states.get(key).map(|(_, state)| &state.tensors)
+        };
+        let wholes =
+            wholes.into_iter().flat_map(Tensors::iter).map(|(name, tensor)| (name, Stored::Whole(tensor)));
+        let pieces = self.pieces.iter().filter_map(|(name, pieces)| {
+            Some((name.strip_prefix(key)?.strip_prefix('/')?, Stored::Pieces(pieces)))
+        });
+        wholes.chain(pieces).collect()
+    }
+
+    /// With nothing in parts.
+    pub fn joined(&self) -> Result<Self> {
+        let join = |key: &str| {
+            self.tensors(key)
+                .into_iter()
+                .map(|(name, stored)| Ok((name.to_owned(), stored.whole()?)))
+                .collect::<Result<_>>()
+        };
+        let mut joined = Self { weights: join(MODEL)?, pieces: Pieces::new(), ..self.clone() };
+        joined
+            .states
+            .iter_mut()
+            .try_for_each(|(key, (_, state))| join(key).map(|tensors| state.tensors = tensors))?;
+        Ok(joined)
+    }
+
+    /// Lets go of the pages of its files that have been read.
+    pub fn release(&self) {
+        self.mappings.iter().for_each(Mapping::release);
+    }
+
     /// Reads a safetensors file, a checkpoint, or the best checkpoint of a run folder.
     pub fn open(path: &Path) -> Result<Self> {
         match path.metadata().map_err(|cause| Error::reading(path, cause))? {
@@ -60,26 +119,33 @@ impl Snapshot {
         }
     }
 
-    /// Reads a checkpoint folder, and checks every byte of it.
+    /// Reads a checkpoint folder, and checks every byte of it but those of pieces, which are checked when used.
     pub fn read(link: &Path) -> Result<Self> {
         // A run that is still going on may swap the link, and remove what it named, at any moment.
         loop {
             let folder = link.canonicalize().map_err(|cause| Error::reading(link, cause))?;
-            let read = Self::read_folder(&folder);
+            let read = Self::read_folder(&folder, true);
             if read.is_ok() || link.canonicalize().is_ok_and(|now| now == folder) {
                 return read;
             }
         }
     }
 
-    fn read_folder(folder: &Path) -> Result<Self> {
-        let Manifest { mut record, components, files, .. } = Manifest::read(folder)?;
-        let read = |name: &str| {
+    /// Without `checks`, another rank must have checked the whole files.
+    pub fn read_folder(folder: &Path, checks: bool) -> Result<Self> {
+        let Manifest { mut record, components, files, shards, .. } = Manifest::read(folder)?;
+        let (mut pieces, mut mappings) = (Pieces::new(), Vec::new());
+        let mut read = |name: &str| {
             let digest =
                 files.get(name).ok_or_else(|| Error::reading(folder, format!("it lists no {name}")))?;
-            Ok::<_, Error>(tensor_file::read(&folder.join(name), Some(digest))?.0)
+            let (tensors, _, mapping) = tensor_file::map(&folder.join(name), checks.then_some(digest))?;
+            mappings.push(mapping);
+            Ok::<_, Error>(tensors)
         };
         let (weights, tensors) = (read(WEIGHTS)?, read(STATE)?);
+        for (rank, seal) in shards.into_iter().enumerate() {
+            mappings.push(pieces::read(&mut pieces, &folder.join(pieces::shard_name(rank)), seal)?);
+        }
         record.progress.running = postcard::from_bytes(&tensors.get(RUNNING)?.bytes()?)
             .map_err(|cause| Error::reading(&folder.join(STATE), cause))?;
         let state = |(key, saved): (String, SavedComponent)| {
@@ -90,11 +156,12 @@ impl Snapshot {
             Ok((key, (saved.name, state)))
         };
         let states = components.into_iter().map(state).collect::<Result<_>>()?;
-        Ok(Self { source: folder.display().to_string(), weights, states, record: Some(record) })
+        let (source, folder) = (folder.display().to_string(), Some(folder.to_owned()));
+        Ok(Self { source, weights, states, record: Some(record), pieces, folder, mappings })
     }
 
-    /// Fills `folder`, which must exist, and returns the files that are yet to be flushed.
-    pub fn write(&self, folder: &Path) -> Result<[PathBuf; 3]> {
+    /// Fills `folder`, which holds the `shards` already, and returns the files that are yet to be flushed.
+    pub fn write(&self, folder: &Path, shards: Vec<Seal>) -> Result<Vec<PathBuf>> {
         let record = self.record.clone().ok_or_else(|| Error::failure("weights alone make no checkpoint"))?;
         let mut tensors = Tensors::new().with(RUNNING, record.progress.running.to_tensor()?);
         let mut components = BTreeMap::new();
@@ -111,15 +178,13 @@ impl Snapshot {
             let file = File::create(&path).map_err(|cause| Error::writing(&path, cause))?;
             files.insert(name.to_owned(), tensor_file::write(file, &path, tensors, &[])?);
         }
-        Ok([
-            folder.join(WEIGHTS),
-            folder.join(STATE),
-            Manifest::new(record, components, files).write(folder)?,
-        ])
+        let names = (0..shards.len()).map(pieces::shard_name).chain([WEIGHTS, STATE].map(str::to_owned));
+        let manifest = Manifest::new(record, components, files, shards).write(folder)?;
+        Ok(names.map(|name| folder.join(name)).chain([manifest]).collect())
     }
 
-    /// Writes the weights to one file, with the fitted preprocessing in its metadata.
-    pub fn export(&self, path: &Path) -> Result<()> {
+    /// Writes the weights to one file, one at a time, with the fitted preprocessing in its metadata. Counts them.
+    pub fn export(&self, path: &Path) -> Result<usize> {
         let data = self.states.get("data").filter(|(_, state)| state.tensors.is_empty());
         let data = data.map(|(name, state)| SavedComponent::new(name, state)).transpose()?;
         let metadata = data.map(|data| serde_json::to_string(&data)).transpose()?;
@@ -131,18 +196,33 @@ impl Snapshot {
                 .with_help("choose another name"));
         }
         let (replacement, file) = Replacement::create(path)?;
-        tensor_file::write(file, path, &self.weights, metadata.map(|data| (EXPORTED_DATA, data)).as_slice())?;
-        replacement.commit()
+        let weights = self.tensors(MODEL);
+        let listed = weights
+            .iter()
+            .map(|(name, stored)| Ok((stored.dtype()?, *name, stored.shape())))
+            .collect::<Result<_>>()?;
+        let make = |index: usize| {
+            self.release();
+            weights[index].1.whole()
+        };
+        tensor_file::write_each(
+            file,
+            path,
+            listed,
+            make,
+            metadata.map(|data| (EXPORTED_DATA, data)).as_slice(),
+        )?;
+        replacement.commit().map(|()| weights.len())
     }
 
     fn read_export(path: &Path) -> Result<Self> {
-        let (weights, metadata) = tensor_file::read(path, None)?;
+        let (weights, metadata, mapping) = tensor_file::map(path, None)?;
         let mut states = BTreeMap::new();
         if let Some(text) = metadata.get(EXPORTED_DATA) {
             let saved: SavedComponent =
                 serde_json::from_str(text).map_err(|cause| Error::reading(path, cause))?;
             states.insert("data".to_owned(), (saved.name, State::new(saved.version, &saved.state)?));
         }
-        Ok(Self { source: path.display().to_string(), weights, states, record: None })
+        Ok(Self { states, mappings: vec![mapping], ..Self::new(path.display().to_string(), weights) })
     }
 }

@@ -10,6 +10,7 @@ use sconce_plugin::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
+use super::pieces::Seal;
 use crate::files;
 use crate::run_folder::{CHECKPOINTS, REPLACED};
 
@@ -84,16 +85,29 @@ impl Store {
         Ok(Self { run: run.to_owned(), flushing: None })
     }
 
-    /// Returns once the tensors are free to change again.
-    pub fn save(&mut self, snapshot: &Snapshot, retention: &Retention) -> Result<()> {
+    /// Makes the empty folder that the next checkpoint is written in.
+    pub fn begin(&mut self) -> Result<PathBuf> {
         self.wait()?;
+        let partial = self.run.join(CHECKPOINTS).join(PARTIAL);
+        files::remove(&partial)?;
+        fs::create_dir_all(&partial).map_err(|cause| Error::writing(&partial, cause))?;
+        Ok(partial)
+    }
+
+    /// Completes what was begun, given how the ranks' shards went. Returns once the tensors are free to change again.
+    pub fn save(
+        &mut self,
+        snapshot: &Snapshot,
+        shards: Result<Vec<Seal>>,
+        retention: &Retention,
+    ) -> Result<()> {
         let (run, retention) = (self.run.clone(), retention.clone());
         let folder = run.join(CHECKPOINTS);
         let (partial, whole) =
             (folder.join(PARTIAL), folder.join(retention.last.as_deref().unwrap_or_default()));
-        files::remove(&partial)?;
-        fs::create_dir_all(&partial).map_err(|cause| Error::writing(&partial, cause))?;
-        let written = snapshot.write(&partial).inspect_err(|_| _ = files::remove(&partial))?;
+        let written = shards
+            .and_then(|shards| snapshot.write(&partial, shards))
+            .inspect_err(|_| _ = files::remove(&partial))?;
 
         let flush = move || {
             // The logs first: a checkpoint must not outlive the rows that led up to it.

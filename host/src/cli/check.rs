@@ -10,7 +10,7 @@ use crate::training::Training;
 
 pub fn check(job: &Job) -> Result<Report> {
     let Training { session, plan, .. } =
-        Training::new(job.rig_alone(&SECTIONS.map(|(section, _)| section))?, None)?;
+        Training::new(job.rig_alone(&SECTIONS.map(|(section, _)| section))?, None, true)?;
     let (mut json, mut text) = (json!({"status": "ok"}), String::new());
     for part in &session.assembly.parts {
         let described = part.component.describe()?;

@@ -81,8 +81,7 @@ fn run(Arguments { command, plugin_path, .. }: Arguments) -> Result<Report> {
         Command::Export { run, to } => {
             let job = run.job(plugin_path)?;
             let snapshot = job.start.clone().map_or_else(|| job.open_alone()?.snapshot(), Ok)?;
-            snapshot.export(&to)?;
-            let (to, tensors) = (to.display().to_string(), snapshot.weights.iter().len());
+            let (tensors, to) = (snapshot.export(&to)?, to.display().to_string());
             Ok(Report::new(
                 json!({"status": "finished", "to": to, "tensors": tensors}),
                 format!("wrote {tensors} tensors to {to}\n"),

@@ -141,11 +141,13 @@ impl Trainer {
 
     /// Takes the weights of a checkpoint, of a safetensors file, or of a run folder's best checkpoint.
     pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let Snapshot { source, weights, mut states, .. } = Snapshot::open(path.as_ref())?;
+        let Snapshot { source, weights, mut states, .. } = Snapshot::open(path.as_ref())?.joined()?;
         states.retain(|key, _| key == "data" || key == "model");
         self.job.start = Some(match self.job.start.take() {
-            Some(present) if present.record.is_some() => Snapshot { source, weights, ..present },
-            _ => Snapshot { source, weights, states, record: None },
+            Some(present) if present.record.is_some() => {
+                Snapshot { source, weights, folder: None, ..present }
+            }
+            _ => Snapshot { states, ..Snapshot::new(source, weights) },
         });
         Ok(())
     }

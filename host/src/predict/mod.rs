@@ -121,6 +121,7 @@ fn for_each_part(
     for index in 0..session.some_batches(Split::Predict)? {
         let address = session.address(Split::Predict, 0, index);
         let outputs = session.outputs(session.read(&address)?)?;
+        let outputs = if session.seat.reports { outputs } else { Tensors::new() };
         for (mut ids, outputs) in session.world.gather_rows(session.data.ids(&address)?, outputs)? {
             let Some(len @ 1..) = outputs.iter().next().map(|(_, tensor)| tensor.shape()[0]) else {
                 continue;

@@ -8,7 +8,7 @@ mod world;
 use std::path::PathBuf;
 
 pub use parcel::{file_under, filed_under};
-use sconce_plugin::{Error, Launch, Result, Role, Split, Starts, Tensors};
+use sconce_plugin::{Ability, Error, Launch, Result, Role, Split, Starts, Tensors};
 use serde::{Deserialize, Serialize};
 pub use world::World;
 
@@ -62,6 +62,12 @@ pub fn perform(job: &Job, work: &Work) -> Done {
         if let Work::Fit(_) = work { &SECTIONS.map(|(section, _)| section)[..] } else { &FOR_SCORING };
     let prepared = job.assemble(sections).and_then(Rig::new).and_then(|rig| {
         let starts = if job.parent.is_some() { Starts::Nothing } else { rig.strategy.starts()? };
+        if let (Work::Fit(_), true) =
+            (work, starts != Starts::Nothing && rig.strategy.abilities()?.contains(&Ability::Rehearses))
+        {
+            let _quiet = logs::silence();
+            Session::open(job.rig_alone(sections)?, &[Split::Train], None, true)?;
+        }
         let post = (starts != Starts::Nothing)
             .then(|| Post::new(job, work, starts, rig.strategy.name()))
             .transpose()?;

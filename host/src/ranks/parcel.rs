@@ -68,6 +68,9 @@ pub struct Packed {
 
 impl Snapshot {
     pub fn pack(&self) -> Result<Parcel<Packed>> {
+        if !self.pieces.is_empty() {
+            return self.joined()?.pack();
+        }
         let (mut tensors, mut states) = (Tensors::new(), Vec::new());
         file_under(&mut tensors, "weights", &self.weights);
         for (key, (name, state)) in &self.states {
@@ -96,6 +99,6 @@ impl Snapshot {
             Ok((key, (name, state)))
         };
         let states = states.into_iter().map(state).collect::<Result<_>>()?;
-        Ok(Self { source, weights: filed_under(&tensors, "weights"), states, record })
+        Ok(Self { states, record, ..Self::new(source, filed_under(&tensors, "weights")) })
     }
 }

@@ -141,7 +141,11 @@ impl Parent {
             return Ok(());
         }
         let bare = |snapshot: &Snapshot| {
-            Snapshot { weights: Tensors::new(), states: [].into(), ..snapshot.clone() }.pack()
+            Snapshot {
+                record: snapshot.record.clone(),
+                ..Snapshot::new(snapshot.source.clone(), Tensors::new())
+            }
+            .pack()
         };
         let snapshot =
             done.snapshot.as_ref().map(if self.wants_tensors { Snapshot::pack } else { bare }).transpose()?;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use sconce_plugin::{Collectives, Error, Handle, Operation, Result, Strategy, Tensor, Tensors};
+use sconce_plugin::{Ability, Collectives, Error, Handle, Operation, Result, Strategy, Tensor, Tensors};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -50,6 +50,10 @@ impl World {
         first.or(own.map(|cause| Failure { cause, is_told_elsewhere: false }))
     }
 
+    pub fn bytes_sent(&self) -> u64 {
+        self.group.as_ref().map_or(0, Collectives::bytes_sent)
+    }
+
     /// Every rank's value, in the order of the ranks.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
         if self.group.is_none() {
@@ -71,9 +75,19 @@ impl World {
         self.gather_bytes(Parcel { value: ids, tensors }.to_bytes()?)?.iter().map(open).collect()
     }
 
-    /// Rank 0's snapshot, so that no other rank needs to see its files.
+    /// Rank 0's snapshot, so that no other rank needs to see its files, unless they each want only their parts.
     pub fn share(&self, snapshot: Option<Snapshot>) -> Result<Option<Snapshot>> {
         let Some(group) = &self.group else { return Ok(snapshot) };
+        if self.strategy.abilities()?.contains(&Ability::Shards)
+            && let Some(folder) =
+                self.gather(snapshot.as_ref().and_then(|snapshot| snapshot.folder.clone()))?.remove(0)
+        {
+            let read = || {
+                Snapshot::read_folder(&folder, false)
+                    .map_err(|error| error.with_help("every rank must see the run folder"))
+            };
+            return if self.rank == 0 { Ok(snapshot) } else { read().map(Some) };
+        }
         let own = snapshot
             .as_ref()
             .filter(|_| self.rank == 0)

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use sconce_plugin::internal::Facts;
 use sconce_plugin::internal::abi::{self, ROption, RStr};
-use sconce_plugin::{Description, Error, Handle, Kind, Result, State};
+use sconce_plugin::{Description, Error, Handle, Kind, Result, State, Tensors};
 
+use super::state::Parts;
 use crate::checkpoint::Snapshot;
 use crate::config::defaults;
 use crate::config::resolve::{Resolved, SECTIONS};
@@ -117,15 +118,23 @@ impl Assembly {
         self.resolved.config.get(section).is_some().then(|| self.make(section)).transpose()
     }
 
-    /// Gives a component the state that one of its name left in `snapshot`, if any.
-    pub fn restore(&self, section: &str, snapshot: Option<&Snapshot>) -> Result<()> {
+    /// Gives a component the state that one of its name left in `snapshot`, if any, cut as `parts` are.
+    pub fn restore(&self, section: &str, snapshot: Option<&Snapshot>, parts: Option<&Parts>) -> Result<()> {
         let Some((part, snapshot)) = self.parts.iter().find(|part| part.section == section).zip(snapshot)
         else {
             return Ok(());
         };
         match snapshot.states.get(&part.key) {
             Some((name, state)) if name == part.component.name() => {
-                part.component.restore(state.clone()).map_err(|error| {
+                let mut own = Tensors::new();
+                for (name, stored) in snapshot.tensors(&part.key) {
+                    own.push(
+                        name.to_owned(),
+                        parts.map_or_else(|| stored.whole(), |parts| parts.take(name, stored))?,
+                    );
+                    snapshot.release();
+                }
+                part.component.restore(state.clone().with_tensors(own)).map_err(|error| {
                     self.blame(
                         section,
                         error

@@ -4,6 +4,7 @@ pub mod assembly;
 mod job;
 mod rig;
 mod scoring;
+mod state;
 mod weights;
 
 use std::sync::Mutex;
@@ -12,12 +13,14 @@ use assembly::Assembly;
 pub use job::{FOR_SCORING, Job};
 pub use rig::Rig;
 use sconce_plugin::{
-    Accelerator, DataModule, Dataset, Declaration, Error, Handle, Init, Model, Parameter, Result, Sampler,
-    Split, Strategy, Tensor, Tensors,
+    Ability, Accelerator, BatchAddress, DataModule, Dataset, Declaration, Error, Handle, Init, Model,
+    Optimizer, Parameter, Result, Sampler, Seat, Split, Strategy, Workload,
 };
 pub use scoring::Share;
+use state::Parts;
 
 use crate::checkpoint::Snapshot;
+use crate::logs;
 use crate::ranks::{World, agreement};
 use crate::training::changes;
 
@@ -30,28 +33,38 @@ pub struct Session {
     pub dataset: Dataset,
     pub declarations: Vec<Declaration>,
     pub parameters: Vec<Parameter>,
+    pub parts: Parts,
+    pub seat: Seat,
+    /// Only for training.
+    pub optimizer: Option<Handle<dyn Optimizer>>,
     has_given_weights: bool,
     /// A model may remember one pass of a prediction for the next, so threads take turns.
     predicting: Mutex<()>,
 }
 
 impl Session {
-    pub fn open(rig: Rig, splits: &[Split], start: Option<&Snapshot>) -> Result<Self> {
+    pub fn open(rig: Rig, splits: &[Split], start: Option<&Snapshot>, is_dry_run: bool) -> Result<Self> {
         let Rig { mut assembly, accelerator, strategy, world } = rig;
         let (data, dataset) = open_data(&mut assembly, splits, start)?;
         let model = assembly.make::<dyn Model>("model")?;
+
+        let optimizer = splits
+            .contains(&Split::Train)
+            .then(|| assembly.make::<dyn Optimizer>("optimizer"))
+            .transpose()?;
 
         let trainer = &assembly.resolved.trainer;
         let blame = |error| assembly.blame("trainer", error);
         let mut declarations = model.parameters()?;
         weights::freeze(&mut declarations, &trainer.freeze).map_err(blame)?;
         assembly.resolved.precision.narrow(&mut declarations);
-        let given = match (start, &trainer.init_from) {
+        let init_from = trainer.init_from.as_deref().filter(|_| start.is_none()).map(Snapshot::open);
+        let init_from = init_from.transpose().map_err(|error| blame(error.at_option("init_from")))?;
+        let given = match (start, &init_from) {
             (Some(start), _) => weights::fit(start, &declarations, &[])?,
-            (None, Some(path)) => {
-                let source = Snapshot::open(path).map_err(|error| blame(error.at_option("init_from")))?;
+            (None, Some(source)) => {
                 source.record.iter().for_each(|record| changes::warn_of_inputs(record, &dataset));
-                weights::fit(&source, &declarations, &trainer.init_skip).map_err(|error| {
+                weights::fit(source, &declarations, &trainer.init_skip).map_err(|error| {
                     match error.option_key() {
                         Some(_) => blame(error),
                         None => error.with_help("`trainer.init_skip` takes patterns of tensors to pass over"),
@@ -75,22 +88,63 @@ impl Session {
             dataset,
             declarations,
             parameters: Vec::new(),
+            parts: Parts::of(&[])?,
+            seat: Seat::new(0, 1),
+            optimizer,
             has_given_weights,
             predicting: Mutex::default(),
         };
         agreement::on_data(&session)?;
-        let Self { assembly, strategy, declarations, parameters, .. } = &mut session;
-        *parameters =
-            strategy.prepare(&model, declarations).map_err(|error| assembly.blame("strategy", error))?;
+        let workload = session.workload(start, is_dry_run)?;
+        let Self { assembly, strategy, declarations, parameters, parts, seat, .. } = &mut session;
+        let blame = |error| assembly.blame("strategy", error);
+        *seat = strategy.plan(&model, declarations, &workload).map_err(blame)?;
+        if seat.part >= seat.parts || seat.micro_batches == 0 {
+            return Err(Error::failure(format!(
+                "strategy `{}` gives this rank no part of a batch",
+                strategy.name()
+            )));
+        }
+        seat.label.iter().filter(|_| !is_dry_run).for_each(|label| logs::set_label(label));
+        *parameters = strategy.prepare(&model, declarations).map_err(blame)?;
+        *parts = Parts::of(parameters)?;
         ["accelerator", "strategy", "model"]
             .into_iter()
-            .try_for_each(|section| assembly.restore(section, start))?;
-        session.overwrite(&given).map(|()| session)
+            .try_for_each(|section| assembly.restore(section, start, None))?;
+        start
+            .or(init_from.as_ref())
+            .map_or(Ok(()), |source| session.overwrite(source, &given))
+            .map(|()| session)
+    }
+
+    fn workload(&self, start: Option<&Snapshot>, is_dry_run: bool) -> Result<Workload> {
+        let mut workload = Workload::default();
+        workload.earlier_plan = start.and_then(|start| start.record.as_ref()?.plan.clone());
+        workload.is_dry_run = is_dry_run;
+        let (split, size) = self
+            .dataset
+            .splits
+            .first_key_value()
+            .map_or((Split::Train, Default::default()), |(split, size)| (*split, *size));
+        // The last batch may be short, so only the first tells how long the others are.
+        if size.batches > 0 && self.strategy.abilities()?.contains(&Ability::Shards) {
+            workload.examples = self.read(&BatchAddress::new(split, 0, 0))?.len();
+        }
+        workload.batches =
+            self.assembly.resolved.trainer.accumulate_grad_batches.get().min(size.batches).max(1);
+        if let Some(optimizer) = &self.optimizer {
+            let takes_parts =
+                |ability: &Ability| [Ability::ElementWise, Ability::SpansParts].contains(ability);
+            workload.optimizer_takes_parts = optimizer.abilities()?.iter().any(takes_parts);
+            (workload.optimizer, workload.optimizer_state) =
+                (Some(optimizer.name().to_owned()), optimizer.state_per_weight()?);
+        }
+        Ok(workload)
     }
 
     /// A session for scoring or predicting, which never runs on weights that were only just drawn.
     pub fn open_trained(rig: Rig, splits: &[Split], start: Option<&Snapshot>) -> Result<Self> {
-        let session = Self::open(rig, splits, start)?;
+        let session = Self::open(rig, splits, start, false)?;
         if !session.has_given_weights {
             return Err(Error::input("the model has no trained weights")
                 .with_help("name a run folder, or give `--ckpt` or `trainer.init_from` a checkpoint"));
@@ -99,45 +153,6 @@ impl Session {
             changes::warn_before_scoring(record, &session.assembly.resolved.config, &session.dataset);
         }
         Ok(session)
-    }
-
-    /// Replaces all the weights with those of `snapshot`.
-    pub fn load(&self, snapshot: &Snapshot) -> Result<()> {
-        self.overwrite(&weights::fit(snapshot, &self.declarations, &[])?)?;
-        self.assembly.restore("model", Some(snapshot))
-    }
-
-    fn overwrite(&self, given: &[Option<Tensor>]) -> Result<()> {
-        for (given, parameter) in given.iter().zip(&self.parameters) {
-            let Some(given) = given else { continue };
-            self.accelerator.copy(given, parameter.value())?;
-            parameter
-                .working()
-                .iter()
-                .try_for_each(|working| self.accelerator.copy(parameter.value(), working))?;
-        }
-        Ok(())
-    }
-
-    /// The weights and every component's state, on the CPU. What is there already is shared, not copied.
-    pub fn snapshot(&self) -> Result<Snapshot> {
-        let to_host = |tensor: &Tensor| self.accelerator.to_host(tensor);
-        let mut weights = Tensors::new();
-        for (parameter, declared) in self.parameters.iter().zip(&self.declarations) {
-            for name in [&declared.name].into_iter().chain(&declared.aliases) {
-                weights.push(name.clone(), parameter.value().clone());
-            }
-        }
-        weights.try_map(to_host)?;
-        let mut snapshot =
-            Snapshot { source: "the trainer's state".to_owned(), weights, states: [].into(), record: None };
-        for part in &self.assembly.parts {
-            if let Some(mut state) = part.component.state()? {
-                state.tensors.try_map(to_host)?;
-                snapshot.states.insert(part.key.clone(), (part.component.name().to_owned(), state));
-            }
-        }
-        Ok(snapshot)
     }
 }
 
@@ -149,10 +164,10 @@ pub fn open_data(
 ) -> Result<(Handle<dyn DataModule>, Dataset)> {
     for section in ["sampler", "eval_sampler"] {
         assembly.make_optional::<dyn Sampler>(section)?;
-        assembly.restore(section, start)?;
+        assembly.restore(section, start, None)?;
     }
     let data = assembly.make::<dyn DataModule>("data")?;
-    assembly.restore("data", start)?;
+    assembly.restore("data", start, None)?;
     let mut dataset = data.setup(splits).map_err(|error| assembly.blame("data", error))?;
     // Outside training, data that says nothing of its task is taken to have the one that was trained for.
     if let Some(record) = start.and_then(|start| start.record.as_ref())

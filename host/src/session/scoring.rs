@@ -1,7 +1,7 @@
 //! Batches, cut among the ranks, and what the model makes of them outside training.
 
 use sconce_plugin::random::derive;
-use sconce_plugin::{Batch, BatchAddress, DType, Error, Result, Sequel, Split, Tensor, Tensors};
+use sconce_plugin::{Batch, BatchAddress, DType, Error, Result, Seat, Sequel, Split, Tensor, Tensors};
 use serde::{Deserialize, Serialize};
 
 use super::Session;
@@ -21,9 +21,10 @@ pub struct Share {
 }
 
 impl Share {
-    pub fn weigh(&mut self, batch: &Batch) {
-        self.weight += batch.weight();
-        self.global_weight += batch.global_weight();
+    /// Takes this rank's parts of one batch.
+    pub fn weigh(&mut self, parts: &[Batch]) {
+        self.weight += parts.iter().map(Batch::weight).sum::<f64>();
+        self.global_weight += parts.iter().map(Batch::global_weight).fold(0.0, f64::max);
     }
 }
 
@@ -50,7 +51,15 @@ impl Session {
 
     /// This rank's part of a batch.
     pub fn address(&self, split: Split, epoch: u64, index: usize) -> BatchAddress {
-        BatchAddress::new(split, epoch, index).part(self.world.rank, self.world.size)
+        BatchAddress::new(split, epoch, index).part(self.seat.part, self.seat.parts)
+    }
+
+    /// The same in training, where the strategy may want it cut further.
+    pub fn micro_addresses(&self, epoch: u64, index: usize) -> impl Iterator<Item = BatchAddress> {
+        // Each rank's micro-batches are spread over the batch, so that its longer ones go to different ranks.
+        let (Seat { part, parts, micro_batches, .. }, whole) =
+            (&self.seat, BatchAddress::new(Split::Train, epoch, index));
+        (0..*micro_batches).map(move |micro| whole.part(micro * parts + part, micro_batches * parts))
     }
 
     /// A batch, as the data module gives it.
@@ -77,6 +86,7 @@ impl Session {
 
     /// Adds up all the ranks' shares. The weight is less than the global one where a rank skipped its part.
     pub fn pool(&self, own: Share) -> Result<Share> {
+        let own = if self.seat.reports { own } else { Share::default() };
         let mut shares = self.world.gather(own)?.into_iter();
         let mut pooled = shares.next().unwrap_or_default();
         for share in shares {
@@ -104,10 +114,10 @@ impl Session {
             self.accelerator.seed(derive(
                 self.assembly.facts.seed,
                 "score",
-                &[index as u64, self.world.rank as u64],
+                &[index as u64, self.seat.part as u64],
             ))?;
             share.totals.add(&self.strategy.evaluate(&batch)?, batch.len(), &self.accelerator)?;
-            share.weigh(&batch);
+            share.weigh(&[batch]);
         }
         let totals = self.pool(share)?.totals;
         let mut metrics = totals.metrics(split);

@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use sconce_plugin::options::{Pattern, list};
-use sconce_plugin::{Declaration, Error, Result, Tensor};
+use sconce_plugin::{Declaration, Error, Result};
 
-use crate::checkpoint::Snapshot;
+use crate::checkpoint::pieces::Stored;
+use crate::checkpoint::{MODEL, Snapshot};
 
 /// How many mismatches of shape an error spells out.
 const SHOWN: usize = 8;
@@ -26,18 +27,19 @@ pub fn freeze(declarations: &mut [Declaration], patterns: &[Pattern]) -> Result<
 }
 
 /// The tensor of `snapshot` for each declaration; none where `skip` matches. Any other misfit is an error.
-pub fn fit(
-    snapshot: &Snapshot,
+pub fn fit<'a>(
+    snapshot: &'a Snapshot,
     declarations: &[Declaration],
     skip: &[Pattern],
-) -> Result<Vec<Option<Tensor>>> {
-    let saved_names = || snapshot.weights.iter().map(|(name, _)| name);
+) -> Result<Vec<Option<Stored<'a>>>> {
+    let weights = snapshot.tensors(MODEL);
+    let saved_names = || weights.iter().map(|(name, _)| *name);
     let declared_names = || declarations.iter().map(|declared| declared.name.as_str());
     for (index, pattern) in skip.iter().enumerate() {
         pattern.require_match(&format!("init_skip.{index}"), declared_names().chain(saved_names()))?;
     }
     let is_wanted = |name: &&str| !skip.iter().any(|pattern| pattern.matches(name));
-    let saved: HashMap<_, _> = snapshot.weights.iter().filter(|(name, _)| is_wanted(name)).collect();
+    let saved: HashMap<_, _> = weights.iter().copied().filter(|(name, _)| is_wanted(name)).collect();
     let aliases = declarations.iter().flat_map(|declared| &declared.aliases).map(String::as_str);
     let declared: HashSet<_> = declared_names().chain(aliases).collect();
 
@@ -63,5 +65,5 @@ pub fn fit(
             faults.join("\n  ")
         )));
     }
-    Ok(declared_names().map(|name| saved.get(name).copied().cloned()).collect())
+    Ok(declared_names().map(|name| saved.get(name).copied()).collect())
 }

@@ -50,7 +50,7 @@ pub fn fit(mut rig: Rig, job: &Job, manner: Manner) -> Result<Done> {
         start = store::latest(&run).map(|path| Snapshot::read(&path)).transpose()?.or(start);
     }
     rig.assembly.facts.run_folder = Some(run.clone());
-    let mut training = Training::new(rig, world.share(start)?.as_ref())?;
+    let mut training = Training::new(rig, world.share(start)?.as_ref(), false)?;
 
     let signals = if manner.catches_signals { Signals::catch(job.owns_process)? } else { Signals::default() };
     // Once every rank has come this far, none can still refuse the run.
@@ -58,10 +58,13 @@ pub fn fit(mut rig: Rig, job: &Job, manner: Manner) -> Result<Done> {
     folder.iter_mut().try_for_each(|folder| folder.begin(&training.session.assembly.resolved.config))?;
     let mut ending = training.train(&run, &signals);
     let snapshot = ending.clone().and_then(|_| training.snapshot());
+    // A program is handed the weights, and the command has no use for them.
+    let snapshot =
+        snapshot.and_then(|own| if manner.tests_best { Ok(own) } else { training.session.gather(own) });
     if manner.tests_best && matches!(ending, Ok(None)) {
         ending = training.test_best(&run, &signals);
     }
-    let mut peaks = vec![summary::peak_memory()];
+    let mut peaks = vec![(summary::peak_memory(), training.stepper.bytes_sent_per_step())];
     let ending = ending.and_then(|signal| {
         peaks = world.gather(peaks[0])?;
         snapshot.clone().map(|_| signal)
@@ -94,12 +97,12 @@ pub struct Training {
 
 impl Training {
     /// Makes and restores everything, and writes nothing.
-    pub fn new(rig: Rig, start: Option<&Snapshot>) -> Result<Self> {
+    pub fn new(rig: Rig, start: Option<&Snapshot>, is_dry_run: bool) -> Result<Self> {
         let record = start.and_then(|start| start.record.as_ref());
         record
             .iter()
             .try_for_each(|record| changes::refuse_in_config(record, &rig.assembly.resolved.config))?;
-        let mut session = Session::open(rig, &[Split::Train, Split::Val, Split::Test], start)?;
+        let mut session = Session::open(rig, &[Split::Train, Split::Val, Split::Test], start, is_dry_run)?;
         let options = &session.assembly.resolved.trainer;
         let plan =
             Plan::new(options, &session.dataset).map_err(|error| session.assembly.blame("trainer", error))?;
@@ -129,13 +132,13 @@ impl Training {
     }
 
     fn resume(&mut self, start: &Snapshot, record: &Record) -> Result<()> {
-        let Session { assembly, dataset, .. } = &self.session;
+        let Session { assembly, dataset, parts, .. } = &self.session;
         let config = &assembly.resolved.config;
         changes::refuse_in_data(record, dataset, &self.plan)?;
         for section in
             ["optimizer", "schedule", "callbacks"].into_iter().flat_map(|section| config.tables_of(section))
         {
-            assembly.restore(&section, Some(start))?;
+            assembly.restore(&section, Some(start), Some(parts).filter(|_| section == "optimizer"))?;
         }
         if self.session.world.rank == 0 {
             changes::warn(record, config, dataset, &self.stepper.rate.stamp(record.progress.step)?);
@@ -185,16 +188,13 @@ impl Training {
             fingerprint: dataset.fingerprint.clone(),
             train_batches: self.plan.train_batches,
             schedule: self.stepper.rate.stamp(self.progress.step)?,
+            plan: self.session.seat.plan.clone(),
         };
         Ok(Snapshot { record: Some(record), ..self.session.snapshot()? })
     }
 
-    fn summary(
-        &self,
-        run: &Path,
-        ending: &Result<Option<i32>, Error>,
-        peak_memory_bytes: Vec<u64>,
-    ) -> Summary {
+    fn summary(&self, run: &Path, ending: &Result<Option<i32>, Error>, by_rank: Vec<(u64, u64)>) -> Summary {
+        let (peak_memory_bytes, bytes_sent_per_step) = by_rank.into_iter().unzip();
         let progress = &self.progress;
         let (status, reason, signal) = match ending {
             Err(error) => (Status::Failed, Some(error.message().to_owned()), None),
@@ -217,6 +217,7 @@ impl Training {
                 progress.step as f64 / progress.seconds.stepping()
             },
             peak_memory_bytes,
+            bytes_sent_per_step,
             metrics: progress.running.latest.clone(),
             lr_sum: progress.lr_sum,
             loss_scale: progress.loss_scale.value(self.session.assembly.resolved.precision.scaling),

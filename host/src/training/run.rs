@@ -6,6 +6,7 @@ use super::Training;
 use super::display::Display;
 use super::progress::Taken;
 use super::step::{Clock, diverged};
+use crate::checkpoint::pieces;
 use crate::checkpoint::store::{Store, folder_name};
 use crate::metrics::Metrics;
 use crate::signals::Signals;
@@ -34,13 +35,13 @@ impl Loop<'_> {
             let Training { callbacks, progress, plan, session, .. } = &mut *self.training;
             let (asked, mut clock) = (std::mem::take(&mut callbacks.asked), Clock::start());
             // Whatever any rank has heard, all act on after the same step.
-            let heard = session.world.gather((asked.stop, self.signals.received()))?;
+            let heard = session.world.gather((asked.stop, self.signals.received(), asked.save))?;
             progress.seconds.communication += if session.world.size > 1 { clock.lap() } else { 0.0 };
-            let signal = heard.iter().find_map(|(_, signal)| *signal);
-            progress.stopped = progress.stopped.take().or(heard.into_iter().find_map(|(stop, _)| stop));
+            let (signal, is_asked_to_save) = (heard.iter().find_map(|(_, signal, _)| *signal), heard[0].2);
+            progress.stopped = progress.stopped.take().or(heard.into_iter().find_map(|(stop, ..)| stop));
             let is_done =
                 progress.unclosed.is_none() && (progress.stopped.is_some() || plan.is_over(progress));
-            if asked.save || is_done || signal.is_some() {
+            if is_asked_to_save || is_done || signal.is_some() {
                 self.save()?;
             }
             if is_done || signal.is_some() {
@@ -134,14 +135,27 @@ impl Loop<'_> {
     fn save(&mut self) -> Result<()> {
         let training = &mut *self.training;
         let name = Some(folder_name(training.progress.step, training.progress.unclosed.is_none()));
-        let Some(store) = self.store.as_mut().filter(|_| training.callbacks.retention.last != name) else {
+        let mut store = self.store.as_mut().filter(|_| training.callbacks.retention.last != name);
+        let (world, is_in_parts, mut clock) =
+            (training.session.world.clone(), !training.session.parts.is_empty(), Clock::start());
+        // Ranks that hold only copies have nothing to do.
+        if !(store.is_some() | (is_in_parts && world.gather(store.is_some())?[0])) {
             return Ok(());
-        };
-        let mut clock = Clock::start();
+        }
         training.stepper.require_finite(&training.session, training.progress.step)?;
         let before = std::mem::replace(&mut training.callbacks.retention.last, name);
-        let saved =
-            training.snapshot().and_then(|snapshot| store.save(&snapshot, &training.callbacks.retention));
+        let saved = training.snapshot().and_then(|snapshot| {
+            let folder = store.as_mut().map(|store| store.begin()).transpose()?;
+            let write_shards = || {
+                let folder = world.gather(folder)?.remove(0).unwrap_or_default();
+                world.gather(pieces::write(&snapshot.pieces, &folder.join(pieces::shard_name(world.rank)))?)
+            };
+            let shards = if is_in_parts { write_shards() } else { Ok(Vec::new()) };
+            match store {
+                Some(store) => store.save(&snapshot, shards, &training.callbacks.retention),
+                None => shards.map(drop),
+            }
+        });
         saved.inspect_err(|_| training.callbacks.retention.last = before)?;
         tracing::info!("saved step {}", training.progress.step);
         training.progress.seconds.checkpoints += clock.lap();

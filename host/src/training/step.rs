@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use sconce_plugin::options::list;
-use sconce_plugin::{Ability, Error, Handle, Optimizer, Parameter, Result, Schedule, Split, Tensor};
+use sconce_plugin::{Ability, Error, Handle, Optimizer, Parameter, Result, Schedule, Tensor};
 use serde_json::Value;
 
 use super::changes::Stamp;
@@ -56,6 +56,8 @@ pub struct Stepper {
     optimizer: Handle<dyn Optimizer>,
     abilities: Vec<Ability>,
     trainable: Vec<Parameter>,
+    /// The steps that this process has taken, and the bytes that it sent in them.
+    traffic: (u64, u64),
 }
 
 impl Stepper {
@@ -69,14 +71,20 @@ impl Stepper {
                 .config
                 .fault("trainer.freeze", "the model has no parameter left to train"));
         }
-        let optimizer = assembly.make::<dyn Optimizer>("optimizer")?;
+        let optimizer =
+            session.optimizer.clone().ok_or_else(|| Error::failure("the session is not for training"))?;
         optimizer.prepare(&trainable).map_err(|error| assembly.blame("optimizer", error))?;
         Ok(Self {
             rate: Rate::new(assembly, total_steps)?,
             abilities: optimizer.abilities()?,
             optimizer,
             trainable,
+            traffic: (0, 0),
         })
+    }
+
+    pub fn bytes_sent_per_step(&self) -> u64 {
+        self.traffic.1 / self.traffic.0.max(1)
     }
 
     /// Trains on a window of this epoch's batches, and returns their metrics. Of `progress` it moves all
@@ -89,18 +97,19 @@ impl Stepper {
     ) -> Result<Totals> {
         let mut clock = Clock::start();
         let (seconds, number) = (&mut progress.seconds, progress.step + 1);
-        let batches =
-            window.map(|index| session.batch(&session.address(Split::Train, progress.epoch, index)));
-        let batches = batches.collect::<Result<Vec<_>>>()?;
+        let addresses = window.flat_map(|index| session.micro_addresses(progress.epoch, index));
+        let batches = addresses.map(|address| session.batch(&address)).collect::<Result<Vec<_>>>()?;
         seconds.data += clock.lap();
 
         let mut share = Share::default();
-        batches.iter().for_each(|batch| share.weigh(batch));
+        batches.chunks(session.seat.micro_batches).for_each(|parts| share.weigh(parts));
         let scaling = session.assembly.resolved.precision.scaling;
         let loss_scale = progress.loss_scale.value(scaling);
         let scale =
             if share.global_weight > 0.0 { loss_scale.unwrap_or(1.0) / share.global_weight } else { 0.0 };
+        let sent = session.world.bytes_sent();
         let output = session.strategy.train_step(progress.step, &batches, scale)?;
+        self.traffic = (self.traffic.0 + 1, self.traffic.1 + session.world.bytes_sent() - sent);
         share.totals.add(
             &output.metrics,
             batches.iter().map(|batch| batch.len()).sum(),
@@ -170,7 +179,7 @@ impl Stepper {
                 .iter()
                 .try_for_each(|working| accelerator.copy(parameter.value(), working))?;
         }
-        Ok(())
+        session.strategy.weights_changed()
     }
 
     fn hand_out(

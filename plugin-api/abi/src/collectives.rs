@@ -31,6 +31,7 @@ pub trait Collectives: Send + Sync {
     fn rank(&self) -> usize;
     fn size(&self) -> usize;
     fn backend(&self) -> RStr<'_>;
+    fn bytes_sent(&self) -> u64;
     fn run(&self, operation: Operation) -> Outcome<()>;
     fn start(&self, operation: Operation) -> Outcome<WorkBox>;
     /// The value is a [`CollectivesRef`], which a trait cannot name within itself.

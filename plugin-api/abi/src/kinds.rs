@@ -31,6 +31,7 @@ pub trait Accelerator: Send + Sync {
     fn sum_of_squares(&self, tensors: RSlice<'_, Tensor>) -> Outcome<f64>;
     fn scale(&self, tensors: RSlice<'_, Tensor>, factor: f64) -> Outcome<()>;
     fn clamp(&self, tensors: RSlice<'_, Tensor>, limit: f64) -> Outcome<()>;
+    fn memory(&self) -> Outcome<ROption<u64>>;
     fn threads(&self) -> Outcome<usize>;
     #[sabi(last_prefix_field)]
     fn parallel_for(&self, count: usize, task: Task) -> Outcome<()>;
@@ -102,6 +103,17 @@ pub struct Parameter {
     pub working: ROption<Tensor>,
     pub trainable: bool,
     pub gradient: ROption<Tensor>,
+    /// JSON; empty for a parameter that is whole.
+    pub part: RString,
+    pub sharding: ROption<Sharding>,
+}
+
+#[repr(C)]
+#[derive(StableAbi, Clone)]
+pub struct Sharding {
+    pub group: CollectivesRef,
+    pub dim: usize,
+    pub sizes: RVec<usize>,
 }
 
 #[repr(C)]
@@ -127,6 +139,8 @@ pub trait Model: Send + Sync {
     fn initial_value(&self, parameter: usize) -> Outcome<Tensor>;
     fn bind(&self, parameters: RSlice<'_, Parameter>) -> Outcome<()>;
     fn blocks(&self) -> Outcome<usize>;
+    /// A JSON array.
+    fn costs(&self) -> Outcome<RString>;
     fn forward(
         &self,
         block: usize,
@@ -161,6 +175,9 @@ pub trait Strategy: Send + Sync {
     fn collectives(&self) -> Outcome<ROption<CollectivesRef>>;
     fn supervise(&self, should_stop: bool) -> Outcome<bool>;
     fn finish(&self, failure: ROption<Error>) -> Outcome<ROption<Error>>;
+    /// Takes the declarations and the workload, and returns this rank's seat, all as JSON.
+    fn plan(&self, model: ComponentRef, declarations: RStr<'_>, workload: RStr<'_>) -> Outcome<RString>;
+    fn weights_changed(&self) -> Outcome<()>;
     /// `declarations` is a JSON array.
     fn prepare(&self, model: ComponentRef, declarations: RStr<'_>) -> Outcome<RVec<Parameter>>;
     fn train_step(&self, step: u64, batches: RSlice<'_, Batch>, scale: f64) -> Outcome<StepOutput>;
@@ -173,6 +190,7 @@ pub trait Strategy: Send + Sync {
 #[sabi_trait]
 pub trait Optimizer: Send + Sync {
     fn prepare(&self, parameters: RSlice<'_, Parameter>) -> Outcome<()>;
+    fn state_per_weight(&self) -> Outcome<usize>;
     /// A JSON array of names.
     fn abilities(&self) -> Outcome<RString>;
     #[sabi(last_prefix_field)]

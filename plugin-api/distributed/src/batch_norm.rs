@@ -8,6 +8,7 @@ use sconce_torch::overrides::{BatchNorm, with_batch_norm};
 use sconce_torch::tch::{self, Kind, Tensor};
 use sconce_torch::{IntoHandle, record, torch_error};
 
+/// Joins the batch norms of the ranks that have different parts of a batch.
 #[derive(Clone)]
 pub struct SyncBatchNorm(Collectives);
 

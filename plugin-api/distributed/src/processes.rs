@@ -101,6 +101,11 @@ impl Processes {
         self.outside.as_ref().map_or(self.devices, |place| place.size)
     }
 
+    /// Those of them that are on this machine.
+    pub fn local_size(&self) -> usize {
+        self.outside.as_ref().map_or(self.devices, |place| place.local_size)
+    }
+
     pub fn starts(&self) -> Starts {
         match self.caller {
             Caller::Supervises => Starts::AllRanks,
@@ -185,7 +190,7 @@ impl Processes {
                 watch,
                 note_on_gloo: Once::new(),
             }));
-            job.group = Group::join(meeting, "world".to_owned(), (0..size).collect())?;
+            job.group = Group::join(meeting, "world".to_owned(), (0..size).collect(), &[])?;
         }
         Ok(Role::Rank { local_rank, local_size })
     }

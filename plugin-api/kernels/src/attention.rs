@@ -126,7 +126,7 @@ impl Attention {
             || {
                 for (row, query) in shares.chunks_exact_mut(band.end).zip(band.clone()) {
                     // Whole vectors, masked, are faster than a ragged end.
-                    let end = band.end.min((query + 1).next_multiple_of(16));
+                    let end = band.end.min((query + 1).next_multiple_of(32));
                     row[query + 1..end].fill(f32::NEG_INFINITY);
                     row[end..].fill(0.0);
                     softmax::in_place(&mut row[..end]);

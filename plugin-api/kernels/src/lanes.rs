@@ -1,6 +1,7 @@
 //! Sums and an exponential, in forms that the compiler vectorises.
 
-const LANES: usize = 16;
+/// Four registers of AVX2, so that no addition waits for the one before.
+const LANES: usize = 32;
 
 /// Joins `term` of the elements at each place of `rows`, which must be equally long.
 #[inline(always)]
@@ -18,7 +19,8 @@ pub fn fold<const N: usize>(
         }
     }
     // Halves that are joined in turn stay in vector registers.
-    let eight: [f32; 8] = std::array::from_fn(|lane| join(lanes[lane], lanes[lane + 8]));
+    let sixteen: [f32; 16] = std::array::from_fn(|lane| join(lanes[lane], lanes[lane + 16]));
+    let eight: [f32; 8] = std::array::from_fn(|lane| join(sixteen[lane], sixteen[lane + 8]));
     let four: [f32; 4] = std::array::from_fn(|lane| join(eight[lane], eight[lane + 4]));
     let mut total = join(join(four[0], four[2]), join(four[1], four[3]));
     for at in 0..parts[0].1.len() {

@@ -17,17 +17,13 @@ pub fn dropout(x: &Tensor, rate: f64, training: bool) -> Result<Tensor> {
     } else if !suits_kernels(x) {
         return Ok(x.dropout(rate, true));
     }
-    let mask = draw_mask(rate);
+    let mask = Mask::new(rate, draw_seed());
     record([x], apply(mask, x)?, move |gradient, _| Ok([Some(apply(mask, gradient)?)]))
 }
 
 /// A number from libtorch's generator for the CPU, to seed something else with.
 pub fn draw_seed() -> u64 {
     Tensor::randint(1 << 62, [1], (Kind::Int64, Device::Cpu)).int64_value(&[0]) as u64
-}
-
-pub(crate) fn draw_mask(rate: f64) -> Mask {
-    Mask::new(rate, draw_seed())
 }
 
 fn apply(mask: Mask, x: &Tensor) -> Result<Tensor> {

@@ -2,6 +2,9 @@
 //!
 //! A layer adds its parameters to a list of declarations when it is made, and finds them by position among
 //! the weights when it runs. Names, shapes and initialisers are PyTorch's.
+//!
+//! Linear and transformer layers also say how they can be cut among ranks, and work on whatever slice they are
+//! given. Their inputs and outputs are always whole, so a model needs to know nothing of it.
 
 mod activation;
 mod cross_entropy;
@@ -10,6 +13,7 @@ pub mod graph;
 mod head;
 mod linear;
 mod norm;
+mod parallel;
 mod recompute;
 mod rows;
 mod small;

@@ -111,9 +111,14 @@ fn over_rows(x: &Tensor, gain: &Tensor, bias: Option<&Tensor>, centres: bool, ep
     let [values, gains, biases] = [x, gain, &bias].map(floats);
     let (values, gains, biases) = (values.read()?, gains.read()?, biases.read()?);
     let (values, biases, norm) = (&*values, &*biases, RowNorm { gain: &gains, centres, eps: eps as f32 });
-    let output = for_each_stretch(&shape, width, 2, |row, output| {
-        norm.forward(&values[row * width..], biases, output)
+    let statistics = Mutex::new(BTreeMap::new());
+    let output = for_each_stretch(&shape, width, 1, |row, output| {
+        let mut own = Vec::with_capacity(output.len() / width);
+        norm.forward(&values[row * width..], biases, output, &mut own);
+        statistics.lock().unwrap_or_else(PoisonError::into_inner).insert(row, own);
     })?;
+    let statistics: Vec<_> =
+        statistics.into_inner().unwrap_or_else(PoisonError::into_inner).into_values().flatten().collect();
 
     let saved = [x.detach(), gain.detach()];
     record([x, gain, &bias], output.to_kind(kind), move |gradient, [_, needs_gain, needs_bias]| {
@@ -122,8 +127,9 @@ fn over_rows(x: &Tensor, gain: &Tensor, bias: Option<&Tensor>, centres: bool, ep
         let (values, slopes, norm) = (&*values, &*slopes, RowNorm { gain: &gains, centres, eps: eps as f32 });
         // Added up in the order of the rows, whichever thread was first.
         let parts = Mutex::new(BTreeMap::new());
-        let of_x = for_each_stretch(&shape, width, 2, |row, output| {
-            let part = norm.backward(&values[row * width..], &slopes[row * width..], output);
+        let of_x = for_each_stretch(&shape, width, 1, |row, output| {
+            let part =
+                norm.backward(&values[row * width..], &statistics[row..], &slopes[row * width..], output);
             parts.lock().unwrap_or_else(PoisonError::into_inner).insert(row, part);
         })?;
         let parts = parts.into_inner().unwrap_or_else(PoisonError::into_inner);

@@ -21,7 +21,7 @@ pub fn recompute(
         let x = saved.detach().set_requires_grad(needs_x);
         let again = accelerator.in_precision(dtype, || tch::with_grad(|| run(&x)))?;
         if again.requires_grad() {
-            backward_from(&again, gradient)?;
+            backward_from(&[[&again, gradient]])?;
         }
         Ok([Some(x.grad()).filter(Tensor::defined), None])
     })

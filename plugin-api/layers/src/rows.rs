@@ -37,6 +37,9 @@ pub fn for_each_stretch(
 ) -> Result<Tensor> {
     let width = width.max(1);
     let rows = (GRAIN / (width * cost.max(1))).max(1);
+    // Stretches of one length, and an even number of them, keep two threads equally busy on a small tensor.
+    let all = (shape.iter().product::<i64>() as usize).div_ceil(width);
+    let rows = if all > rows { all.div_ceil(all.div_ceil(rows).next_multiple_of(2)) } else { rows };
     fill_new(shape, |values| {
         let stretches: Vec<_> = values.chunks_mut(rows * width).map(Mutex::new).collect();
         let threads = stretches.len().min(tch::get_num_threads() as usize);

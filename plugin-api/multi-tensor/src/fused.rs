@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use schemars::JsonSchema;
 use sconce_plugin::options::{Pattern, require};
 use sconce_plugin::{
-    Ability, Accelerator, Component, Context, DType, Description, Device, Error, Handle, Optimizer,
-    Parameter, Result, State, Tensor, Tensors, Update,
+    Ability, Accelerator, Collectives, Component, Context, DType, Description, Device, Error, Handle,
+    Operation, Optimizer, Parameter, Reduce, Result, State, Tensor, Tensors, Update,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,11 @@ pub trait Method: DeserializeOwned + JsonSchema + Send + 'static {
 
     /// The pattern of each group of parameters. The first that matches a name holds.
     fn groups(&self) -> Vec<&Pattern>;
+
+    /// How many of them these options use.
+    fn state_per_weight(&self) -> usize {
+        Self::STATE.len()
+    }
 
     /// Takes one step, in one or more passes.
     fn step(&self, pass: &mut Pass<'_>) -> Result<()>;
@@ -96,6 +101,8 @@ pub struct Slot {
     pub kept: f64,
     name: String,
     shape: Vec<usize>,
+    /// For a part of a parameter, whether it is a copy.
+    part: Option<bool>,
     /// Empty until the first gradient.
     state: Vec<Tensor>,
 }
@@ -104,6 +111,7 @@ pub struct Slot {
 pub struct Pass<'a> {
     engine: &'a Engine,
     accelerator: &'a Handle<dyn Accelerator>,
+    ranks: Option<&'a Collectives>,
     members: Vec<(&'a mut Slot, &'a Parameter, &'a Tensor)>,
 }
 
@@ -124,13 +132,35 @@ impl Pass<'_> {
             let state = std::array::from_fn(|index| &slot.state[index]);
             jobs.push(Job::<_, STATES> { rule, weight: parameter.value(), gradient, working, state });
         }
-        Ok(self.engine.update(&jobs)?.into_iter().map(|sums| sums.map(f64::sqrt)).collect())
+        let sums = self.engine.update(&jobs)?;
+        if R::MEASURES { self.norms(sums) } else { Ok(sums) }
     }
 
     /// The norm of each gradient, before its factor.
     pub fn gradient_norms(&self) -> Result<Vec<f64>> {
         let gradients: Vec<_> = self.members.iter().map(|(.., gradient)| (*gradient).clone()).collect();
-        Ok(self.engine.sums_of_squares(&gradients)?.into_iter().map(f64::sqrt).collect())
+        let sums = self.engine.sums_of_squares(&gradients)?.into_iter().map(|sum| [sum]);
+        self.norms(sums.collect()).map(Vec::into_flattened)
+    }
+
+    /// The roots of sums of squares, each over all the parts of its parameter.
+    fn norms<const N: usize>(&self, mut sums: Vec<[f64; N]>) -> Result<Vec<[f64; N]>> {
+        let parts: Vec<_> = self
+            .members
+            .iter()
+            .enumerate()
+            .filter_map(|(index, (slot, ..))| Some((index, slot.part?)))
+            .collect();
+        if let Some(ranks) = self.ranks.filter(|_| !parts.is_empty()) {
+            let own = parts.iter().flat_map(|&(index, is_copy)| if is_copy { [0.0; N] } else { sums[index] });
+            let tensor = Tensor::from_vec(own.collect(), &[parts.len() * N])?;
+            ranks.run(Operation::AllReduce { tensor: tensor.clone(), reduce: Reduce::Sum })?;
+            parts
+                .iter()
+                .zip(tensor.read::<f64>()?.as_chunks().0)
+                .for_each(|((index, _), total)| sums[*index] = *total);
+        }
+        Ok(sums.into_iter().map(|sums| sums.map(f64::sqrt)).collect())
     }
 }
 
@@ -139,6 +169,7 @@ pub struct Fused<M> {
     method: M,
     engine: Engine,
     accelerator: Handle<dyn Accelerator>,
+    ranks: Option<Collectives>,
     slots: Vec<Slot>,
 }
 
@@ -152,6 +183,7 @@ impl<M: Method> Component for Fused<M> {
             engine: Engine::new(method.simd(), accelerator.clone())?,
             method,
             accelerator,
+            ranks: context.collectives()?,
             slots: Vec::new(),
         })
     }
@@ -172,14 +204,24 @@ impl<M: Method> Optimizer for Fused<M> {
                 )));
             }
             let group = groups.iter().position(|pattern| pattern.matches(name));
-            Ok(Slot { name: name.to_owned(), shape: value.shape(), group, ..Slot::default() })
+            Ok(Slot {
+                name: name.to_owned(),
+                shape: value.shape(),
+                group,
+                part: parameter.part()?.map(|part| part.is_copy),
+                ..Slot::default()
+            })
         };
         self.slots = parameters.iter().map(slot).collect::<Result<_>>()?;
         Ok(())
     }
 
     fn abilities(&self) -> Vec<Ability> {
-        vec![Ability::FoldsGradientFactor, Ability::Casts]
+        vec![Ability::FoldsGradientFactor, Ability::Casts, Ability::SpansParts]
+    }
+
+    fn state_per_weight(&self) -> usize {
+        self.method.state_per_weight()
     }
 
     fn step(&mut self, update: &Update<'_>) -> Result<()> {
@@ -189,7 +231,12 @@ impl<M: Method> Optimizer for Fused<M> {
             (slot.steps, slot.lr, slot.gradient_factor) = (slot.steps + 1, update.lr, update.gradient_factor);
             members.push((slot, parameter, gradient));
         }
-        self.method.step(&mut Pass { engine: &self.engine, accelerator: &self.accelerator, members })
+        self.method.step(&mut Pass {
+            engine: &self.engine,
+            accelerator: &self.accelerator,
+            ranks: self.ranks.as_ref(),
+            members,
+        })
     }
 
     fn describe(&self) -> Description {
@@ -214,9 +261,16 @@ impl<M: Method> Optimizer for Fused<M> {
             (slot.steps, slot.kept) = numbers.get(&slot.name).copied().unwrap_or_default();
             slot.state.clear();
             for from in M::STATE.iter().map_while(|name| saved.get(&*format!("{}.{name}", slot.name))) {
-                let tensor = self.accelerator.zeros(&slot.shape, DType::F32)?;
-                self.accelerator.copy(from, &tensor)?;
-                slot.state.push(tensor);
+                slot.state.push(match (slot.part, from.dtype()?) {
+                    // The host has made a part afresh, and a second copy of it would raise the peak.
+                    (Some(_), DType::F32) if from.shape() == slot.shape => {
+                        self.accelerator.to_device(from)?
+                    }
+                    _ => {
+                        let tensor = self.accelerator.zeros(&slot.shape, DType::F32)?;
+                        self.accelerator.copy(from, &tensor).map(|()| tensor)?
+                    }
+                });
             }
         }
         Ok(())

@@ -92,6 +92,7 @@ pub trait ProcessGroup: Send + Sync + 'static {
     fn rank(&self) -> usize;
     fn size(&self) -> usize;
     fn backend(&self) -> &str;
+    fn bytes_sent(&self) -> u64;
     fn run(&self, operation: Operation) -> Result<()>;
     fn start(&self, operation: Operation) -> Result<Work>;
     fn subgroup(&self, ranks: &[usize]) -> Result<Option<Collectives>>;
@@ -120,6 +121,11 @@ impl Collectives {
     /// What carries the data, such as `gloo` or `shared-memory`.
     pub fn backend(&self) -> &str {
         self.0.backend().as_str()
+    }
+
+    /// What this rank has sent to others, in this group and its subgroups. An all-reduce counts as a ring's would.
+    pub fn bytes_sent(&self) -> u64 {
+        self.0.bytes_sent()
     }
 
     /// Carries out an operation, after those that were started before it.
@@ -178,6 +184,10 @@ impl<G: ProcessGroup> abi::Collectives for Exported<G> {
 
     fn backend(&self) -> RStr<'_> {
         self.0.backend().into()
+    }
+
+    fn bytes_sent(&self) -> u64 {
+        self.0.bytes_sent()
     }
 
     fn run(&self, operation: abi::Operation) -> Outcome<()> {

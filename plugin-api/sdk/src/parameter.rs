@@ -6,7 +6,7 @@ use sconce_abi as abi;
 use serde::{Deserialize, Serialize};
 
 use crate::random::{Random, derive};
-use crate::{DType, Tensor};
+use crate::{Collectives, Cut, DType, Part, Result, Sharding, Tensor};
 
 /// Where a parameter's first values come from.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -46,6 +46,12 @@ pub struct Declaration {
     /// Its other names, where weights are tied. Files hold it under each.
     #[serde(default)]
     pub aliases: Vec<String>,
+    /// The blocks that use it, in order; none for all of them. It need be in memory for no other.
+    #[serde(default)]
+    pub blocks: Vec<usize>,
+    /// How its layer can work on a slice of it.
+    #[serde(default)]
+    pub cut: Option<Cut>,
 }
 
 impl Declaration {
@@ -60,7 +66,25 @@ impl Declaration {
             frozen: false,
             working: None,
             aliases: Vec::new(),
+            blocks: Vec::new(),
+            cut: None,
         }
+    }
+
+    /// Has `declare` add to `declarations`, and notes that only these `blocks` use what it added.
+    pub fn for_blocks<T>(
+        declarations: &mut Vec<Self>,
+        blocks: &[usize],
+        declare: impl FnOnce(&mut Vec<Self>) -> T,
+    ) -> T {
+        let (first, made) = (declarations.len(), declare(declarations));
+        declarations[first..].iter_mut().for_each(|declared| declared.blocks = blocks.to_vec());
+        made
+    }
+
+    /// Whether a block uses it.
+    pub fn serves(&self, block: usize) -> bool {
+        self.blocks.is_empty() || self.blocks.contains(&block)
     }
 
     /// The type that the model sees it in, which is also that of its gradient.
@@ -102,7 +126,15 @@ impl Parameter {
     /// A parameter with no gradient yet.
     pub fn new(name: &str, value: Tensor, trainable: bool) -> Self {
         let (name, working, gradient) = (name.into(), None.into(), None.into());
-        Self(abi::Parameter { name, value: value.0, working, trainable, gradient })
+        Self(abi::Parameter {
+            name,
+            value: value.0,
+            working,
+            trainable,
+            gradient,
+            part: "".into(),
+            sharding: None.into(),
+        })
     }
 
     /// Gives it a [working copy](Self::working).
@@ -110,6 +142,34 @@ impl Parameter {
     pub fn with_working(mut self, working: Option<Tensor>) -> Self {
         self.0.working = working.map(|tensor| tensor.0).into();
         self
+    }
+
+    /// Says that its value is only a part of the parameter.
+    pub fn with_part(mut self, part: &Part) -> Result<Self> {
+        self.0.part = serde_json::to_string(part)?.into();
+        Ok(self)
+    }
+
+    /// Says to a model that its value is a slice of the parameter.
+    #[must_use]
+    pub fn with_sharding(mut self, sharding: Option<Sharding>) -> Self {
+        let raw = |Sharding { group, dim, sizes }| abi::Sharding { group: group.0, dim, sizes: sizes.into() };
+        self.0.sharding = sharding.map(raw).into();
+        self
+    }
+
+    /// Which of the parameter's elements its value holds, unless it has them all on every rank. It may be none.
+    pub fn part(&self) -> Result<Option<Part>> {
+        Ok(Some(self.0.part.as_str())
+            .filter(|part| !part.is_empty())
+            .map(serde_json::from_str)
+            .transpose()?)
+    }
+
+    /// For a model: who has the other slices, if its value is one.
+    pub fn sharding(&self) -> Option<Sharding> {
+        let abi::Sharding { group, dim, sizes } = self.0.sharding.clone().into_option()?;
+        Some(Sharding::new(Collectives(group), dim, sizes.into()))
     }
 
     /// Its name.

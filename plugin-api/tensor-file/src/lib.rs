@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::{MmapMut, MmapOptions, MmapRaw};
+use memmap2::{MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 use safetensors::{Dtype, SafeTensors};
 use sconce_plugin::{DType, Error, Memory, Result, Tensor, Tensors};
 use serde::{Deserialize, Serialize};
@@ -56,21 +56,31 @@ pub fn write(
     tensors: &Tensors,
     metadata: &[(&str, String)],
 ) -> Result<Digest> {
-    let mut typed = tensors
-        .iter()
-        .map(|(name, tensor)| Ok((tensor.dtype()?, name, tensor)))
-        .collect::<Result<Vec<_>>>()?;
+    let listed = tensors.iter().map(|(name, tensor)| Ok((tensor.dtype()?, name, tensor.shape())));
+    let all: Vec<_> = tensors.iter().map(|(_, tensor)| tensor).collect();
+    write_each(file, path, listed.collect::<Result<_>>()?, |index| Ok(all[index].clone()), metadata)
+}
+
+/// As [`write`], of tensors that are listed by type, name and shape, and that `make` gives one at a time.
+pub fn write_each(
+    file: impl Write,
+    path: &Path,
+    listed: Vec<(DType, &str, Vec<usize>)>,
+    mut make: impl FnMut(usize) -> Result<Tensor>,
+    metadata: &[(&str, String)],
+) -> Result<Digest> {
+    let mut typed: Vec<_> = listed.into_iter().enumerate().collect();
     // The widest first, so that each tensor is aligned when the file is mapped.
-    typed.sort_by_key(|(dtype, ..)| std::cmp::Reverse(dtype.size()));
+    typed.sort_by_key(|(_, (dtype, ..))| std::cmp::Reverse(dtype.size()));
 
     let metadata = metadata.iter().map(|(key, text)| (*key, text.as_str()));
     let mut header =
         Map::from_iter([("__metadata__".to_owned(), Value::from_iter(metadata.chain([("format", "pt")])))]);
     let mut end = 0;
-    for &(dtype, name, tensor) in &typed {
-        let offsets = [end, end + tensor.elements() * dtype.size()];
+    for &(_, (dtype, name, ref shape)) in &typed {
+        let offsets = [end, end + shape.iter().product::<usize>() * dtype.size()];
         let dtype = DTYPES.iter().find(|(ours, _)| *ours == dtype).map(|(_, theirs)| theirs);
-        let entry = json!({"dtype": dtype, "shape": tensor.shape(), "data_offsets": offsets});
+        let entry = json!({"dtype": dtype, "shape": shape, "data_offsets": offsets});
         if header.insert(name.to_owned(), entry).is_some() {
             return Err(Error::writing(path, format!("two tensors are named `{name}`")));
         }
@@ -89,13 +99,30 @@ pub fn write(
     };
     put(&(header.len() as u64).to_le_bytes())?;
     put(&header)?;
-    typed.iter().try_for_each(|(.., tensor)| put(&tensor.bytes()?))?;
+    typed.iter().try_for_each(|(index, _)| put(&make(*index)?.bytes()?))?;
     file.flush().map_err(|cause| Error::writing(path, cause))?;
     Ok(Digest { bytes: (8 + header.len() + end) as u64, crc32: crc.finalize() })
 }
 
 /// The tensors of a file, in the order in which they lie in it, and its metadata.
 pub fn read(path: &Path, digest: Option<&Digest>) -> Result<(Tensors, HashMap<String, String>)> {
+    map(path, digest).map(|(tensors, metadata, _)| (tensors, metadata))
+}
+
+/// The memory of a file's tensors.
+#[derive(Clone)]
+pub struct Mapping(Arc<MmapRaw>);
+
+impl Mapping {
+    /// Lets go of the pages that have been read. Whatever was written to the tensors is lost with them.
+    pub fn release(&self) {
+        // SAFETY: the mapping is of a file, so its pages come back as the file has them.
+        _ = unsafe { self.0.unchecked_advise(UncheckedAdvice::DontNeed) };
+    }
+}
+
+/// As [`read`], and also gives the mapping.
+pub fn map(path: &Path, digest: Option<&Digest>) -> Result<(Tensors, HashMap<String, String>, Mapping)> {
     if path.metadata().is_ok_and(|found| !found.is_file()) {
         return Err(Error::reading(path, "it is not a plain file"));
     }
@@ -107,7 +134,7 @@ pub fn read(path: &Path, digest: Option<&Digest>) -> Result<(Tensors, HashMap<St
         Some(Digest { bytes, .. }) if *bytes != map.len() as u64 => {
             return Err(damaged(path, format!("it has {} bytes, not {bytes}", map.len())));
         }
-        Some(Digest { crc32, .. }) if *crc32 != crc32fast::hash(&map) => {
+        Some(Digest { crc32, .. }) if *crc32 != checksum(&map) => {
             return Err(damaged(path, "its checksum is wrong"));
         }
         _ => {}
@@ -115,14 +142,25 @@ pub fn read(path: &Path, digest: Option<&Digest>) -> Result<(Tensors, HashMap<St
     parse(map, path)
 }
 
+/// Of a file that was just mapped, without keeping it all in memory.
+fn checksum(map: &MmapMut) -> u32 {
+    let mut crc = crc32fast::Hasher::new();
+    for piece in map.chunks(16 * PIECE) {
+        crc.update(piece);
+        // SAFETY: nothing has been written, so the pages come back as they were.
+        _ = unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) };
+    }
+    crc.finalize()
+}
+
 /// As [`read`], of a file that is in memory.
 pub fn from_bytes(bytes: &[u8], path: &Path) -> Result<(Tensors, HashMap<String, String>)> {
     let mut map = MmapMut::map_anon(bytes.len())?;
     map.copy_from_slice(bytes);
-    parse(map, path)
+    parse(map, path).map(|(tensors, metadata, _)| (tensors, metadata))
 }
 
-fn parse(map: MmapMut, path: &Path) -> Result<(Tensors, HashMap<String, String>)> {
+fn parse(map: MmapMut, path: &Path) -> Result<(Tensors, HashMap<String, String>, Mapping)> {
     let (header_len, header) = SafeTensors::read_metadata(&map)
         .map_err(|cause| Error::reading(path, format!("it is not a whole safetensors file ({cause})")))?;
 
@@ -139,7 +177,7 @@ fn parse(map: MmapMut, path: &Path) -> Result<(Tensors, HashMap<String, String>)
             Tensor::from_memory(part, *dtype, &entry.shape).map_err(|error| Error::reading(path, error))?;
         tensors.push(name, tensor);
     }
-    Ok((tensors, header.metadata().clone().unwrap_or_default()))
+    Ok((tensors, header.metadata().clone().unwrap_or_default(), Mapping(map)))
 }
 
 /// One tensor's share of a mapped file.

@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include <memory>
 #include <mutex>
@@ -119,8 +120,16 @@ int sconce_autocast(int32_t device_kind) noexcept {
   return at::autocast::is_autocast_enabled(device) ? static_cast<int>(at::autocast::get_autocast_dtype(device)) : -1;
 }
 
-char *sconce_backward_from(const at::Tensor *output, const at::Tensor *gradient) {
-  return guarded([&] { output->backward(*gradient); });
+// `tensors` holds each output, followed by its gradient.
+char *sconce_backward_from(const at::Tensor *const *tensors, size_t pairs) {
+  return guarded([&] {
+    torch::autograd::variable_list outputs, gradients;
+    for (size_t pair = 0; pair < pairs; ++pair) {
+      outputs.push_back(*tensors[2 * pair]);
+      gradients.push_back(*tensors[2 * pair + 1]);
+    }
+    torch::autograd::backward(outputs, gradients);
+  });
 }
 
 char *sconce_parallel_for(size_t count, const void *closure, void (*call)(const void *, size_t)) {

@@ -14,14 +14,16 @@ mod script;
 mod shim;
 mod var_model;
 mod variables;
+mod weights;
 
 pub use convert::{ByName, IntoHandle, ToTorch, kind_of, torch_error};
 pub use function::record;
-pub use network::{Network, Torch, Weights};
+pub use network::{Network, Torch};
 pub use script::Script;
 pub use shim::backward_from;
 pub use tch;
 pub use var_model::{Step, VarModel};
 pub use variables::Variables;
+pub use weights::Weights;
 
 sconce_plugin::record!("libtorch", sconce_libtorch::VERSION);

@@ -1,14 +1,11 @@
 //! Models written on tch, with parameters that a strategy supplies.
 
 use sconce_plugin::{
-    Batch, Component, Context, Declaration, Description, Error, Loss, Model, Parameter, Ready, Result,
+    Batch, Component, Context, Cost, Declaration, Description, Error, Loss, Model, Parameter, Ready, Result,
     Tensor, Tensors,
 };
 
-use crate::{IntoHandle, ToTorch, function, shim, torch_error};
-
-/// The parameters of a [`Network`], in the order of their declarations.
-pub type Weights = [tch::Tensor];
+use crate::{IntoHandle, ToTorch, Weights, function, shim, torch_error};
 
 /// A model on libtorch. Register it as [`Torch<YourNetwork>`](Torch), which sees to autograd.
 ///
@@ -25,6 +22,11 @@ pub trait Network: Send + 'static {
     /// The number of blocks.
     fn blocks(&self) -> usize {
         1
+    }
+
+    /// What each block takes, for a strategy that plans.
+    fn costs(&self) -> Vec<Cost> {
+        Vec::new()
     }
 
     /// Runs one block.
@@ -53,11 +55,12 @@ pub trait Network: Send + 'static {
 pub struct Torch<N> {
     network: N,
     weights: Vec<tch::Tensor>,
+    by_block: Vec<Weights>,
 }
 
 impl<N: Network> From<N> for Torch<N> {
     fn from(network: N) -> Self {
-        Self { network, weights: Vec::new() }
+        Self { network, weights: Vec::new(), by_block: Vec::new() }
     }
 }
 
@@ -83,7 +86,22 @@ impl<N: Network> Model for Torch<N> {
             parameter.value().to_torch()?.f_set_requires_grad(parameter.trainable()).map_err(torch_error)
         };
         self.weights = parameters.iter().map(leaf).collect::<Result<_>>()?;
+        let declarations = self.network.parameters();
+        let of_block = |block| {
+            let all = declarations.iter().zip(&self.weights).zip(parameters);
+            Weights(
+                all.map(|((declared, weight), parameter)| {
+                    declared.serves(block).then(|| (weight.shallow_clone(), parameter.sharding()))
+                })
+                .collect(),
+            )
+        };
+        self.by_block = (0..self.network.blocks()).map(of_block).collect();
         Ok(())
+    }
+
+    fn costs(&self) -> Vec<Cost> {
+        self.network.costs()
     }
 
     fn blocks(&self) -> usize {
@@ -98,7 +116,7 @@ impl<N: Network> Model for Torch<N> {
         training: bool,
     ) -> Result<Vec<Tensor>> {
         let outputs = run(inputs, training, |inputs| {
-            self.network.forward(&self.weights, block, batch, inputs, training)
+            self.network.forward(&self.by_block[block], block, batch, inputs, training)
         })?;
         Ok(outputs.into_iter().map(IntoHandle::into_handle).collect())
     }
@@ -145,6 +163,6 @@ pub(crate) fn backward(loss: &Tensor, scale: f64) -> Result<()> {
     shim::backward(&loss.to_torch()?, scale)
 }
 
-pub(crate) fn take_gradients(weights: &Weights) -> Result<Vec<Option<Tensor>>> {
+pub(crate) fn take_gradients(weights: &[tch::Tensor]) -> Result<Vec<Option<Tensor>>> {
     weights.iter().map(|weight| Ok(shim::take_gradient(weight)?.map(IntoHandle::into_handle))).collect()
 }

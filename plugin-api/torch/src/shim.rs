@@ -25,7 +25,7 @@ unsafe extern "C" {
     ) -> *mut c_char;
     fn sconce_backward(loss: *const c_void, scale: f64) -> *mut c_char;
     fn sconce_take_gradient(parameter: *const c_void, out: *mut *mut c_void) -> *mut c_char;
-    fn sconce_backward_from(output: *const c_void, gradient: *const c_void) -> *mut c_char;
+    fn sconce_backward_from(tensors: *const [*const c_void; 2], pairs: usize) -> *mut c_char;
     fn sconce_set_autocast(device_kind: i32, scalar_type: c_int) -> *mut c_char;
     fn sconce_autocast(device_kind: i32) -> c_int;
     fn sconce_seed_cpu(seed: u64) -> *mut c_char;
@@ -151,10 +151,12 @@ pub(crate) fn take_gradient(parameter: &tch::Tensor) -> Result<Option<tch::Tenso
     }
 }
 
-/// Adds to the gradients of all that `output` came from, given its own `gradient`.
-pub fn backward_from(output: &tch::Tensor, gradient: &tch::Tensor) -> Result<()> {
+/// Adds to the gradients of all that some outputs came from, given each with its own gradient.
+pub fn backward_from(pairs: &[[&tch::Tensor; 2]]) -> Result<()> {
+    let pairs: Vec<_> =
+        pairs.iter().map(|pair| pair.map(|tensor| tensor.as_ptr().cast::<c_void>())).collect();
     // SAFETY: the tensors are live.
-    unsafe { check(sconce_backward_from(output.as_ptr().cast(), gradient.as_ptr().cast())) }
+    unsafe { check(sconce_backward_from(pairs.as_ptr(), pairs.len())) }
 }
 
 pub(crate) fn set_autocast(device: Device, dtype: Option<DType>) -> Result<()> {

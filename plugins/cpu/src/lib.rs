@@ -115,6 +115,7 @@ impl Accelerator for Cpu {
     }
 
     fn activate(&mut self, _: usize, local_ranks: usize) -> Result<()> {
+        self.devices = self.devices.max(local_ranks);
         tch::set_num_threads(self.threads_for(local_ranks) as i32);
         if self.keep_memory {
             memory::keep();
@@ -179,6 +180,10 @@ impl Accelerator for Cpu {
             |value| value.clamp(-limit as f32, limit as f32),
             |tensor| _ = tensor.clamp_(-limit, limit),
         )
+    }
+
+    fn memory(&self) -> Option<u64> {
+        memory::installed().map(|bytes| bytes / self.devices as u64)
     }
 
     fn threads(&self) -> usize {

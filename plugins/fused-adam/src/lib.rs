@@ -25,6 +25,10 @@ impl Method for Options {
         self.groups.iter().map(|group| &group.pattern).collect()
     }
 
+    fn state_per_weight(&self) -> usize {
+        2 + usize::from(self.amsgrad)
+    }
+
     fn step(&self, pass: &mut Pass<'_>) -> Result<()> {
         let rule = |_, slot: &mut Slot| {
             Adam::new(self, self.settings_of(slot.group), slot.lr, slot.gradient_factor, slot.steps)

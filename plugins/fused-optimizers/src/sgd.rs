@@ -59,6 +59,10 @@ impl Method for Options {
         self.groups.iter().map(|group| &group.pattern).collect()
     }
 
+    fn state_per_weight(&self) -> usize {
+        usize::from(self.momentum > 0.0)
+    }
+
     fn step(&self, pass: &mut Pass<'_>) -> Result<()> {
         let rule = |_, slot: &mut Slot| {
             let (lr, decay) = Group::settings(&self.groups, slot, self.lr, self.weight_decay);

@@ -58,6 +58,8 @@ pub struct Dropouts {
 pub struct Architecture {
     pub vocabulary: usize,
     pub positions: usize,
+    /// The positions that the data fills.
+    pub context: usize,
     pub layers: usize,
     pub heads: usize,
     pub width: usize,
@@ -78,10 +80,13 @@ impl Architecture {
         };
         let size = |given: Option<NonZeroUsize>, default| given.map_or(default, NonZeroUsize::get);
         let mut this = match pretrained {
-            Some(pretrained) => pretrained.architecture().map_err(|error| error.at_option("pretrained"))?,
+            Some(pretrained) => {
+                pretrained.architecture(context).map_err(|error| error.at_option("pretrained"))?
+            }
             None => Self {
                 vocabulary: *vocabulary,
                 positions: size(options.positions, context),
+                context,
                 layers: size(options.layers, 12),
                 heads: size(options.heads, 12),
                 width: size(options.width, 768),

@@ -10,8 +10,8 @@ use pretrained::Pretrained;
 use sconce_layers::transformer::{Embedding, FeedForward, SelfAttention, Style};
 use sconce_layers::{Norm, draw_seed, dropout, recompute};
 use sconce_plugin::{
-    Accelerator, Batch, Component, Context, Declaration, Description, Error, Handle, Init, Loss, Metric,
-    Result, Tensors,
+    Accelerator, Batch, Component, Context, Cost, Declaration, Description, Error, Handle, Init, Loss,
+    Metric, Result, Tensors,
 };
 use sconce_torch::tch::{Kind, Tensor};
 use sconce_torch::{ByName, IntoHandle, Network, ToTorch, Torch, Weights};
@@ -59,18 +59,32 @@ impl Component for Gpt {
         let Architecture { layers, heads, width, hidden, bias, norm, eps, activation, dropouts, .. } =
             architecture;
         let (style, mut declarations) = (Style::new(width, layers, bias), Vec::new());
-        let tokens = Embedding::new(&mut declarations, "transformer.wte", style, architecture.vocabulary);
-        let positions = Embedding::new(&mut declarations, "transformer.wpe", style, architecture.positions);
-        let mut layer = |index: usize| {
-            let (list, name) = (&mut declarations, |part: &str| format!("transformer.h.{index}.{part}"));
-            let first = Norm::with(list, &name("ln_1"), norm, width, bias, eps);
-            let attention = SelfAttention::new(list, &name("attn"), style, heads, dropouts.attention);
-            let second = Norm::with(list, &name("ln_2"), norm, width, bias, eps);
-            let feed_forward = FeedForward::new(list, &name("mlp"), style, hidden, activation);
-            Arc::new(Layer { norms: [first, second], attention, feed_forward, dropout: dropouts.residual })
+        let (ends, vocabulary) = ([0, layers + 1], architecture.vocabulary);
+        let tokens = Declaration::for_blocks(&mut declarations, &ends, |list| {
+            Embedding::new(list, "transformer.wte", style, vocabulary).cut(list)
+        });
+        let positions = Declaration::for_blocks(&mut declarations, &ends[..1], |list| {
+            Embedding::new(list, "transformer.wpe", style, architecture.positions)
+        });
+        let layer = |index: usize| {
+            Declaration::for_blocks(&mut declarations, &[index + 1], |list| {
+                let name = |part: &str| format!("transformer.h.{index}.{part}");
+                let first = Norm::with(list, &name("ln_1"), norm, width, bias, eps);
+                let attention = SelfAttention::new(list, &name("attn"), style, heads, dropouts.attention);
+                let second = Norm::with(list, &name("ln_2"), norm, width, bias, eps);
+                let feed_forward = FeedForward::new(list, &name("mlp"), style, hidden, activation);
+                Arc::new(Layer {
+                    norms: [first, second],
+                    attention,
+                    feed_forward,
+                    dropout: dropouts.residual,
+                })
+            })
         };
-        let layers = (0..layers).map(&mut layer).collect();
-        let last_norm = Norm::with(&mut declarations, "transformer.ln_f", norm, width, bias, eps);
+        let layers = (0..layers).map(layer).collect();
+        let last_norm = Declaration::for_blocks(&mut declarations, &ends[1..], |list| {
+            Norm::with(list, "transformer.ln_f", norm, width, bias, eps)
+        });
         declarations
             .iter_mut()
             .filter(|_| pretrained.is_some())
@@ -113,7 +127,7 @@ impl Gpt {
         if !self.recomputes {
             return run(weights, x);
         }
-        let weights: Vec<_> = weights.iter().map(Tensor::shallow_clone).collect();
+        let weights = weights.clone();
         recompute(&self.accelerator, x, move |x| run(&weights, x))
     }
 }
@@ -131,6 +145,24 @@ impl Network for Gpt {
 
     fn blocks(&self) -> usize {
         self.layers.len() + 2
+    }
+
+    fn costs(&self) -> Vec<Cost> {
+        let Architecture { width, hidden, vocabulary, context, layers, bias, .. } = self.architecture;
+        let (style, stream, logits) =
+            (Style::new(width, layers, bias), (context * width) as f64, (context * vocabulary) as f64);
+        let [mut first, mut layer, mut last] = [Cost::default(); 3];
+        (first.passed, first.exchanged) = (stream, 2.0 * stream);
+        // Each norm keeps its input.
+        (layer.passed, layer.kept) = (stream, 2.0 * stream);
+        SelfAttention::add_cost(&mut layer, style, context);
+        FeedForward::add_cost(&mut layer, style, hidden, context);
+        if self.recomputes {
+            (layer.kept, layer.kept_cut, layer.exchanged) = (stream, 0.0, 1.5 * layer.exchanged);
+        }
+        (last.flops, last.kept, last.kept_cut, last.exchanged) =
+            (2.0 * logits * width as f64, 2.0 * stream, 2.0 * logits, 2.0 * stream);
+        [vec![first], vec![layer; layers], vec![last]].concat()
     }
 
     /// The head gives the loss and the right guesses or, with no targets, the last position's logits and input.

@@ -63,7 +63,7 @@ impl Pretrained {
         Self { source: source.to_owned(), weights: HashMap::new() }
     }
 
-    pub fn architecture(&self) -> Result<Architecture> {
+    pub fn architecture(&self, context: usize) -> Result<Architecture> {
         let path = sconce_hub::find(&self.source, &["config.json"])?;
         let all: Value = read_json(&path)?;
         let unsupported = |key: &str| {
@@ -84,6 +84,7 @@ impl Pretrained {
         Ok(Architecture {
             vocabulary: size(config.vocab_size, 50_257),
             positions: size(config.n_positions, 1024),
+            context,
             layers: size(config.n_layer, 12),
             heads: size(config.n_head, 12),
             width: size(config.n_embd, 768),

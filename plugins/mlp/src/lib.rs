@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use sconce_layers::{Activation, Head, Linear};
 use sconce_plugin::options::require;
 use sconce_plugin::{
-    Batch, Component, Context, Declaration, Description, Error, Loss, Result, Task, Tensors,
+    Batch, Component, Context, Cost, Declaration, Description, Error, Loss, Result, Task, Tensors,
 };
 use sconce_torch::tch::{Kind, Tensor};
 use sconce_torch::{IntoHandle, Network, ToTorch, Torch, Weights};
@@ -57,7 +57,9 @@ impl Component for Mlp {
 
         let mut declarations = Vec::new();
         let layer = |(index, pair): (usize, &[usize])| {
-            Linear::new(&mut declarations, &format!("layers.{index}"), pair[0], pair[1])
+            Declaration::for_blocks(&mut declarations, &[index], |list| {
+                Linear::new(list, &format!("layers.{index}"), pair[0], pair[1])
+            })
         };
         let layers = widths.windows(2).enumerate().map(layer).collect();
         Ok(Self { options, widths, declarations, layers, head })
@@ -71,6 +73,18 @@ impl Network for Mlp {
 
     fn blocks(&self) -> usize {
         self.layers.len()
+    }
+
+    fn costs(&self) -> Vec<Cost> {
+        let cost = |(index, pair): (usize, &[usize])| {
+            let (mut cost, [inputs, outputs]) =
+                (Cost::default(), [pair[0], pair[1]].map(|width| width as f64));
+            (cost.flops, cost.kept, cost.passed) = (2.0 * inputs * outputs, inputs, outputs);
+            // The first layer's input needs no gradient.
+            cost.exchanged = outputs + if index > 0 { 2.0 * inputs } else { 0.0 };
+            cost
+        };
+        self.widths.windows(2).enumerate().map(cost).collect()
     }
 
     /// The last block gives its output and, after it, its input: the embedding.

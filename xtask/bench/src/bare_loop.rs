@@ -36,6 +36,7 @@ pub fn step_ms(digits: &Path, epochs: usize) -> Result<f64> {
         (Tensor::randn(shape, (Kind::Float, Device::Cpu)) * 0.05).set_requires_grad(true)
     };
     let mut variables: Vec<_> = declarations.iter().map(allocate).collect();
+    let weights = (&*variables).into();
     let with_moments = |variable: &Tensor| {
         [variable.detach(), variable.zeros_like(), variable.zeros_like()].map(IntoHandle::into_handle)
     };
@@ -46,10 +47,10 @@ pub fn step_ms(digits: &Path, epochs: usize) -> Result<f64> {
     let (start, mut steps, mut losses) = (Instant::now(), 0, 0.0);
     for _ in 0..epochs {
         for rows in Tensor::randperm(TRAINING_ROWS, (Kind::Int64, Device::Cpu)).split(32, 0) {
-            let hidden = first.forward_activated(&variables, &x.index_select(0, &rows), Activation::Relu)?;
+            let hidden = first.forward_activated(&weights, &x.index_select(0, &rows), Activation::Relu)?;
             let batch =
                 Batch::new(Tensors::new().with("y", y.index_select(0, &rows).into_handle()), rows.numel());
-            let loss = head.loss(&second.forward(&variables, &hidden)?, &batch, true)?.sum.to_torch()?
+            let loss = head.loss(&second.forward(&weights, &hidden)?, &batch, true)?.sum.to_torch()?
                 / batch.weight();
             variables.iter_mut().for_each(Tensor::zero_grad);
             loss.backward();

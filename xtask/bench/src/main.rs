@@ -8,6 +8,7 @@ mod graphs;
 mod measure;
 mod ranks;
 mod saving;
+mod sharding;
 mod table;
 mod transformer;
 
@@ -22,7 +23,7 @@ const ALONE: &str = "SCONCE_BENCHMARK";
 
 type Benchmark = (&'static str, fn(&Bench) -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 14] = [
+const BENCHMARKS: [Benchmark; 17] = [
     ("steps", digits::steps),
     ("boundary", digits::boundary),
     ("command", digits::command),
@@ -37,6 +38,9 @@ const BENCHMARKS: [Benchmark; 14] = [
     ("gpt", transformer::gpt),
     ("mlp", transformer::mlp),
     ("norms", transformer::norms),
+    ("sharding", sharding::sharding),
+    ("planner", sharding::planner),
+    ("pipeline", sharding::pipeline),
 ];
 
 fn main() -> Result<ExitCode> {

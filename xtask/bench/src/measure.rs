@@ -24,6 +24,22 @@ pub struct Measured {
 }
 
 impl Measured {
+    pub fn text(&self, pointer: &str) -> Result<String> {
+        let json: Value = serde_json::from_str(&self.output)?;
+        json.pointer(pointer)
+            .and_then(Value::as_str)
+            .map(str::to_owned)
+            .ok_or_else(|| Error::failure(format!("no {pointer} in {json}")))
+    }
+
+    /// The greatest of a list that has a number for each rank.
+    pub fn most(&self, pointer: &str) -> Result<f64> {
+        (0..)
+            .map_while(|rank| self.number(&format!("{pointer}/{rank}")).ok())
+            .reduce(f64::max)
+            .ok_or_else(|| Error::failure(format!("no {pointer}")))
+    }
+
     pub fn number(&self, pointer: &str) -> Result<f64> {
         let json: Value = serde_json::from_str(&self.output)?;
         json.pointer(pointer)
@@ -122,6 +138,8 @@ pub enum Target {
     Faster(f64),
     /// Sconce's cost over the peer's.
     AtMost(f64),
+    /// The same, which may be this far from 1 either way.
+    Within(f64),
 }
 
 /// Prints one row. Both figures are costs, in `unit`.
@@ -133,6 +151,11 @@ pub fn report(work: &str, [ours, theirs]: [f64; 2], unit: &str, peer: &str, targ
         Target::AtMost(goal) => {
             (format!("{:.2}", ours / theirs), format!("at most {goal}"), ours / theirs <= goal)
         }
+        Target::Within(goal) => (
+            format!("{:.2}", ours / theirs),
+            format!("within {}%", 100.0 * goal),
+            (ours / theirs - 1.0).abs() <= goal,
+        ),
     };
     let show = |cost: f64| format!("{cost:.*} {unit}", (2.0 - cost.log10().floor()).clamp(0.0, 4.0) as usize);
     println!(

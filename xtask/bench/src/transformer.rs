@@ -6,7 +6,7 @@ use sconce::Result;
 use sconce_layers::{Norm, NormKind};
 use sconce_plugin::random::Random;
 use sconce_torch::tch::{Device, Kind, Tensor};
-use sconce_torch::{ToTorch, backward_from};
+use sconce_torch::{ToTorch, Weights, backward_from};
 
 use crate::digits::{QUIET, STEPS_ONLY};
 use crate::measure::Target::Faster;
@@ -92,12 +92,15 @@ pub fn norms(bench: &Bench) -> Result<()> {
                 .to_torch()?
                 .set_requires_grad(true))
         };
-        let weights = declarations.iter().map(leaf).collect::<Result<Vec<_>>>()?;
+        let weights = Weights::from(&*declarations.iter().map(leaf).collect::<Result<Vec<_>>>()?);
         let [x, gradient] = [(); 2].map(|()| Tensor::randn([4096, 768], (Kind::Float, Device::Cpu)));
         let time = |repeats: usize| {
             let start = Instant::now();
             for _ in 0..repeats {
-                backward_from(&norm.forward(&weights, x.detach().set_requires_grad(true), true)?, &gradient)?;
+                backward_from(&[[
+                    &norm.forward(&weights, x.detach().set_requires_grad(true), true)?,
+                    &gradient,
+                ]])?;
             }
             Ok::<_, sconce::Error>(start.elapsed().as_secs_f64())
         };

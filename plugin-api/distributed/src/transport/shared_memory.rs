@@ -120,8 +120,8 @@ impl Transport for SharedMemory {
         for done in (0..).step_by(room) {
             let has_more = sends.iter().any(|send| send.len() > done + room);
             let (slots, any_has_more) = self.round(EXCHANGE, has_more, |slot| {
-                for (send, place) in sends.iter().zip(slot.chunks_exact_mut(part)) {
-                    let bytes = &send[piece(send.len(), done)];
+                for (peer, (send, place)) in sends.iter().zip(slot.chunks_exact_mut(part)).enumerate() {
+                    let bytes = if peer == self.rank { &[] } else { &send[piece(send.len(), done)] };
                     place[..HEADER].copy_from_slice(&(send.len() as u64).to_ne_bytes());
                     place[HEADER..][..bytes.len()].copy_from_slice(bytes);
                 }
@@ -134,6 +134,7 @@ impl Transport for SharedMemory {
                     return Err(disagreement(peer));
                 }
                 let range = piece(size, done);
+                let bytes = if peer == self.rank { &sends[peer][range.clone()] } else { bytes };
                 output[start..][range.clone()].copy_from_slice(&bytes[..range.len()]);
                 start += size;
             }

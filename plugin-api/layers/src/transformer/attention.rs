@@ -3,13 +3,15 @@
 use std::sync::{Mutex, PoisonError};
 
 use sconce_kernels::attention::Attention;
-use sconce_plugin::{Declaration, Error, Result};
+use sconce_kernels::dropout::Mask;
+use sconce_plugin::random::derive;
+use sconce_plugin::{Cost, Cut, Declaration, Error, Result};
 use sconce_torch::tch::Tensor;
 use sconce_torch::{Weights, cpu, record};
 
 use super::Style;
 use super::projection::Projection;
-use crate::dropout::draw_mask;
+use crate::draw_seed;
 use crate::rows::{fill_new, floats, suits_kernels};
 
 /// Projects to queries, keys and values, attends, and projects back.
@@ -41,26 +43,40 @@ impl SelfAttention {
             residual_deviation,
             bias,
         );
+        let by_heads = |dim, sections| {
+            let mut cut = Cut::new(name, dim);
+            (cut.sections, cut.grain) = (sections, width / heads);
+            cut
+        };
+        let (input, output) =
+            (input.cut(declarations, by_heads(1, 3)), output.cut(declarations, by_heads(0, 1)));
         Self { input, output, head_width: width / heads, dropout, past: Mutex::new(None) }
+    }
+
+    /// Adds what it takes for one example of `positions`.
+    pub fn add_cost(cost: &mut Cost, style: Style, positions: usize) {
+        let numbers = (style.width * positions) as f64;
+        cost.flops += numbers * (8 * style.width + 2 * positions) as f64;
+        (cost.kept, cost.kept_cut, cost.exchanged) =
+            (cost.kept + numbers, cost.kept_cut + 4.0 * numbers, cost.exchanged + 4.0 * numbers);
     }
 
     /// `[sequences, positions, width]` to the same.
     pub fn forward(&self, weights: &Weights, x: &Tensor, training: bool) -> Result<Tensor> {
-        let mixed = causal_attention(
-            &self.input.forward(weights, x),
-            self.head_width,
-            if training { self.dropout } else { 0.0 },
-        )?;
-        Ok(self.output.forward(weights, &mixed))
+        // Every rank draws the same seed, which keeps their later masks alike, and makes its own heads' of it.
+        let seed = || derive(draw_seed(), "heads", &[self.input.rank(weights) as u64]);
+        let dropout = (training && self.dropout > 0.0).then(|| (self.dropout, seed()));
+        self.output
+            .forward(weights, &causal_attention(&self.input.forward(weights, x)?, self.head_width, dropout)?)
     }
 
     /// For continuing text. From a `start` of 0 it is [`forward`](Self::forward). From any other, `x` is that one
     /// position, and earlier calls must have seen those before it.
     pub fn extend(&self, weights: &Weights, x: &Tensor, start: i64) -> Result<Tensor> {
         let (new, mut past) =
-            (self.input.forward(weights, x), self.past.lock().unwrap_or_else(PoisonError::into_inner));
+            (self.input.forward(weights, x)?, self.past.lock().unwrap_or_else(PoisonError::into_inner));
         let mixed = match past.take() {
-            _ if start == 0 => causal_attention(past.insert(new), self.head_width, 0.0)?,
+            _ if start == 0 => causal_attention(past.insert(new), self.head_width, None)?,
             Some(before) if before.size()[..2] == [x.size()[0], start] && x.size()[1] == 1 => {
                 let [queries, keys, values] =
                     by_head(past.insert(Tensor::cat(&[before, new], 1)), self.head_width);
@@ -72,14 +88,16 @@ impl SelfAttention {
                 )));
             }
         };
-        Ok(self.output.forward(weights, &mixed))
+        self.output.forward(weights, &mixed)
     }
 }
 
 /// From queries, keys and values side by side, `[sequences, positions, 3 * width]`, to a third as wide.
-pub fn causal_attention(x: &Tensor, head_width: usize, dropout: f64) -> Result<Tensor> {
+///
+/// `dropout` is a rate and a seed.
+pub fn causal_attention(x: &Tensor, head_width: usize, dropout: Option<(f64, u64)>) -> Result<Tensor> {
     if !suits_kernels(x) {
-        return Ok(attend(by_head(x, head_width), dropout, true));
+        return Ok(attend(by_head(x, head_width), dropout.map_or(0.0, |(rate, _)| rate), true));
     }
     let (shape, (sequences, positions, columns)) = (x.size(), x.size3()?);
     let attention = Attention {
@@ -87,7 +105,7 @@ pub fn causal_attention(x: &Tensor, head_width: usize, dropout: f64) -> Result<T
         positions: positions as usize,
         heads: columns as usize / 3 / head_width,
         width: head_width,
-        dropout: (dropout > 0.0).then(|| draw_mask(dropout)),
+        dropout: dropout.map(|(rate, seed)| Mask::new(rate, seed)),
     };
     let output = fill_new(&[sequences, positions, columns / 3], |output| {
         attention.forward(&floats(x).read()?, output, &cpu::parallel_for)

@@ -1,6 +1,6 @@
 //! The two-layer network that follows attention.
 
-use sconce_plugin::{Declaration, Result};
+use sconce_plugin::{Cost, Cut, Declaration, Result};
 use sconce_torch::Weights;
 use sconce_torch::tch::Tensor;
 
@@ -34,11 +34,23 @@ impl FeedForward {
             residual_deviation,
             bias,
         );
-        Self { widen, activation, narrow }
+        Self {
+            widen: widen.cut(declarations, Cut::new(name, 1)),
+            activation,
+            narrow: narrow.cut(declarations, Cut::new(name, 0)),
+        }
+    }
+
+    /// Adds what it takes for one example of `positions`.
+    pub fn add_cost(cost: &mut Cost, style: Style, hidden: usize, positions: usize) {
+        let [narrow, wide] = [style.width, hidden].map(|width| (width * positions) as f64);
+        cost.flops += 4.0 * narrow * hidden as f64;
+        (cost.kept, cost.kept_cut, cost.exchanged) =
+            (cost.kept + narrow, cost.kept_cut + 2.0 * wide, cost.exchanged + 4.0 * narrow);
     }
 
     /// `[.., width]` to the same.
     pub fn forward(&self, weights: &Weights, x: &Tensor) -> Result<Tensor> {
-        Ok(self.narrow.forward(weights, &self.activation.forward(&self.widen.forward(weights, x))?))
+        self.narrow.forward(weights, &self.activation.forward(&self.widen.forward(weights, x)?)?)
     }
 }

@@ -1,8 +1,10 @@
 //! An affine layer whose weight is `[inputs, outputs]`, as `transformers.Conv1D` has it.
 
-use sconce_plugin::{Declaration, Init};
+use sconce_plugin::{Cut, Declaration, Init, Result};
 use sconce_torch::Weights;
 use sconce_torch::tch::Tensor;
+
+use crate::parallel::{biased, product, product_of_shards};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Projection {
@@ -26,12 +28,34 @@ impl Projection {
         Self { weight, has_bias }
     }
 
-    pub fn forward(&self, weights: &Weights, x: &Tensor) -> Tensor {
+    /// Lets it be cut: by columns, and its bias with it, or by rows.
+    pub fn cut(self, declarations: &mut [Declaration], mut cut: Cut) -> Self {
+        declarations[self.weight].cut = Some(cut.clone());
+        if self.has_bias && std::mem::replace(&mut cut.dim, 0) == 1 {
+            declarations[self.weight + 1].cut = Some(cut);
+        }
+        self
+    }
+
+    /// This rank's number among those that share it.
+    pub fn rank(&self, weights: &Weights) -> usize {
+        weights.sharding(self.weight).map_or(0, |sharding| sharding.group.rank())
+    }
+
+    /// Cut by columns, it gives only this rank's. Cut by rows, it takes only those.
+    pub fn forward(&self, weights: &Weights, x: &Tensor) -> Result<Tensor> {
+        if let Some(sharding) = weights.sharding(self.weight) {
+            let y = match sharding.dim {
+                0 => product_of_shards(x, &weights[self.weight], sharding)?,
+                _ => product(x, &weights[self.weight], 1, sharding)?.local().shallow_clone(),
+            };
+            return Ok(biased(y, self.has_bias.then(|| &weights[self.weight + 1])));
+        }
         let (weight, mut shape) = (&weights[self.weight], x.size());
         let rows = x.flatten(0, -2);
         let y = if self.has_bias { weights[self.weight + 1].addmm(&rows, weight) } else { rows.mm(weight) };
         shape.pop();
         shape.push(weight.size()[1]);
-        y.view(&shape[..])
+        Ok(y.view(&shape[..]))
     }
 }

@@ -11,6 +11,14 @@ pub enum Ability {
     FoldsGradientFactor,
     /// An optimizer reads gradients of 16 bits, and writes each [working copy](crate::Parameter::working) itself.
     Casts,
+    /// An optimizer updates each element by itself, so it can be given any [part](crate::Part) of a parameter.
+    ElementWise,
+    /// An optimizer takes its sums over all the [parts](crate::Part) of a parameter, on every rank.
+    SpansParts,
+    /// A strategy gives ranks [parts](crate::Part) of parameters. Each rank then reads and writes checkpoints itself.
+    Shards,
+    /// A strategy may refuse a model, and so has a [dry run](crate::Workload::is_dry_run) before it starts any process.
+    Rehearses,
     /// A strategy shares the statistics of batch norms when [asked to](crate::Context::syncs_batchnorm).
     SyncsBatchNorm,
     /// One that is newer than this SDK.

@@ -45,6 +45,11 @@ pub trait Accelerator: Send + Sync + 'static {
     /// Keeps all elements within plus and minus `limit`, in place.
     fn clamp(&self, tensors: &[Tensor], limit: f64) -> Result<()>;
 
+    /// The bytes of memory that one rank may count on, if that is known.
+    fn memory(&self) -> Option<u64> {
+        None
+    }
+
     /// The CPU threads behind [`parallel_for`](Self::parallel_for).
     fn threads(&self) -> usize {
         1
@@ -108,6 +113,10 @@ impl abi::Accelerator for Exported<dyn Accelerator> {
 
     fn clamp(&self, tensors: RSlice<'_, abi::Tensor>, limit: f64) -> Outcome<()> {
         self.read("clamp", |this| this.clamp(wrap_slice(tensors), limit))
+    }
+
+    fn memory(&self) -> Outcome<ROption<u64>> {
+        self.read("memory", |this| Ok(this.memory().into()))
     }
 
     fn threads(&self) -> Outcome<usize> {
@@ -178,6 +187,10 @@ impl Handle<dyn Accelerator> {
 
     pub fn clamp(&self, tensors: &[Tensor], limit: f64) -> Result<()> {
         receive(self.interface.clamp(raw_slice(tensors), limit))
+    }
+
+    pub fn memory(&self) -> Result<Option<u64>> {
+        receive(self.interface.memory()).map(ROption::into_option)
     }
 
     pub fn threads(&self) -> Result<usize> {

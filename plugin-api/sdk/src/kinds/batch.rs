@@ -64,8 +64,7 @@ impl BatchAddress {
 
     /// This part's positions among the `len` examples of the whole batch. It may be empty.
     pub fn share(&self, len: usize) -> Range<usize> {
-        let start = |part: usize| part * (len / self.parts) + part.min(len % self.parts);
-        start(self.part)..start(self.part + 1)
+        crate::share(len, self.part, self.parts)
     }
 
     pub(crate) fn to_abi(self) -> abi::BatchAddress {

@@ -6,7 +6,7 @@ use crate::boundary::{
     Exported, borrow_ready, lend_ready, raw_gradients, raw_slice, raw_vec, receive, wrap, wrap_gradients,
     wrap_slice, wrap_vec,
 };
-use crate::{Batch, Declaration, Error, Handle, Metric, Parameter, Result, Tensor, Tensors};
+use crate::{Batch, Cost, Declaration, Error, Handle, Metric, Parameter, Result, Tensor, Tensors};
 
 /// A batch's loss and metrics.
 #[non_exhaustive]
@@ -46,6 +46,11 @@ pub trait Model: Send + 'static {
     /// The number of blocks.
     fn blocks(&self) -> usize {
         1
+    }
+
+    /// What each block takes, for a strategy that plans. A model need not say.
+    fn costs(&self) -> Vec<Cost> {
+        Vec::new()
     }
 
     /// Runs one block.
@@ -92,6 +97,10 @@ impl abi::Model for Exported<dyn Model> {
 
     fn bind(&self, parameters: RSlice<'_, abi::Parameter>) -> Outcome<()> {
         self.write("bind", |this| this.bind(wrap_slice(parameters)))
+    }
+
+    fn costs(&self) -> Outcome<RString> {
+        self.read("costs", |this| Ok(serde_json::to_string(&this.costs())?.into()))
     }
 
     fn blocks(&self) -> Outcome<usize> {
@@ -155,6 +164,10 @@ impl Handle<dyn Model> {
 
     pub fn bind(&self, parameters: &[Parameter]) -> Result<()> {
         receive(self.interface.bind(raw_slice(parameters)))
+    }
+
+    pub fn costs(&self) -> Result<Vec<Cost>> {
+        Ok(serde_json::from_str(&receive(self.interface.costs())?)?)
     }
 
     pub fn blocks(&self) -> Result<usize> {

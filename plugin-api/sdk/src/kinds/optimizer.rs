@@ -18,7 +18,8 @@ pub struct Update<'a> {
 
 /// Changes parameters in place. Its option `lr` is the schedule's peak.
 ///
-/// Leave a parameter that has no gradient untouched, and key any state by parameter name.
+/// Leave a parameter that has no gradient untouched, and name a tensor of state after its parameter, as in
+/// `layer.weight.momentum`. One that also has the parameter's shape is then cut and joined as the parameter is.
 pub trait Optimizer: Send + 'static {
     /// Sees the trainable parameters once, before any state is restored or step taken.
     fn prepare(&mut self, parameters: &[Parameter]) -> Result<()> {
@@ -29,6 +30,11 @@ pub trait Optimizer: Send + 'static {
     /// What it can do beyond the least, which spares the trainer passes over memory.
     fn abilities(&self) -> Vec<Ability> {
         Vec::new()
+    }
+
+    /// The numbers of state that it keeps for each weight, for a strategy that plans.
+    fn state_per_weight(&self) -> usize {
+        2
     }
 
     /// Takes one step.
@@ -42,6 +48,10 @@ kind!(Optimizer, "optimizer", Optimizer_TO, Mutex);
 impl abi::Optimizer for Exported<dyn Optimizer> {
     fn prepare(&self, parameters: RSlice<'_, abi::Parameter>) -> Outcome<()> {
         self.write("prepare", |this| this.prepare(wrap_slice(parameters)))
+    }
+
+    fn state_per_weight(&self) -> Outcome<usize> {
+        self.read("state_per_weight", |this| Ok(this.state_per_weight()))
     }
 
     fn abilities(&self) -> Outcome<RString> {
@@ -60,6 +70,10 @@ impl abi::Optimizer for Exported<dyn Optimizer> {
 impl Handle<dyn Optimizer> {
     pub fn prepare(&self, parameters: &[Parameter]) -> Result<()> {
         receive(self.interface.prepare(raw_slice(parameters)))
+    }
+
+    pub fn state_per_weight(&self) -> Result<usize> {
+        receive(self.interface.state_per_weight())
     }
 
     pub fn abilities(&self) -> Result<Vec<Ability>> {

@@ -10,8 +10,8 @@ use crate::boundary::{
     Exported, raw_gradients, raw_slice, raw_vec, receive, wrap, wrap_gradients, wrap_slice, wrap_vec,
 };
 use crate::{
-    Ability, Batch, Collectives, Declaration, Error, Handle, Metric, Model, Parameter, Result, Tensor,
-    Tensors,
+    Ability, Batch, Collectives, Declaration, Error, Handle, Metric, Model, Parameter, Result, Seat, Tensor,
+    Tensors, Workload,
 };
 
 /// What a training step's forward and backward passes gave.
@@ -105,6 +105,22 @@ pub trait Strategy: Send + 'static {
         Vec::new()
     }
 
+    /// Decides where the model goes, before [`prepare`](Self::prepare). By default each rank has its own part of a batch.
+    fn plan(
+        &mut self,
+        model: &Handle<dyn Model>,
+        declarations: &[Declaration],
+        workload: &Workload,
+    ) -> Result<Seat> {
+        let _ = (model, declarations, workload);
+        Ok(self.collectives().map_or(Seat::new(0, 1), |group| Seat::new(group.rank(), group.size())))
+    }
+
+    /// Hears, on every rank, that the optimizer or a checkpoint has changed what `prepare` returned.
+    fn weights_changed(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Allocates and initialises what `declarations` lists, binds it to the model, and returns it.
     fn prepare(&mut self, model: Handle<dyn Model>, declarations: &[Declaration]) -> Result<Vec<Parameter>>;
 
@@ -152,6 +168,19 @@ impl abi::Strategy for Exported<dyn Strategy> {
         self.write("finish", |this| {
             Ok(this.finish(failure.into_option().map(Error::from_abi))?.map(Error::into_abi).into())
         })
+    }
+
+    fn plan(&self, model: abi::ComponentRef, declarations: RStr<'_>, workload: RStr<'_>) -> Outcome<RString> {
+        self.write("plan", |this| {
+            let declarations: Vec<Declaration> = serde_json::from_str(&declarations)?;
+            let seat =
+                this.plan(&Handle::from_abi(model)?, &declarations, &serde_json::from_str(&workload)?)?;
+            Ok(serde_json::to_string(&seat)?.into())
+        })
+    }
+
+    fn weights_changed(&self) -> Outcome<()> {
+        self.write("weights_changed", |this| this.weights_changed())
     }
 
     fn prepare(&self, model: abi::ComponentRef, declarations: RStr<'_>) -> Outcome<RVec<abi::Parameter>> {
@@ -219,6 +248,25 @@ impl Handle<dyn Strategy> {
         Ok(receive(self.interface.finish(failure.map(Error::into_abi).into()))?
             .into_option()
             .map(Error::from_abi))
+    }
+
+    pub fn plan(
+        &self,
+        model: &Handle<dyn Model>,
+        declarations: &[Declaration],
+        workload: &Workload,
+    ) -> Result<Seat> {
+        let (declarations, workload) =
+            (serde_json::to_string(declarations)?, serde_json::to_string(workload)?);
+        Ok(serde_json::from_str(&receive(self.interface.plan(
+            model.to_abi(),
+            declarations.as_str().into(),
+            workload.as_str().into(),
+        ))?)?)
+    }
+
+    pub fn weights_changed(&self) -> Result<()> {
+        receive(self.interface.weights_changed())
     }
 
     pub fn prepare(&self, model: &Handle<dyn Model>, declarations: &[Declaration]) -> Result<Vec<Parameter>> {
