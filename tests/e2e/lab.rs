@@ -49,6 +49,8 @@ pub fn cargo(task: &str, folder: &Path) -> Command {
     {
         cargo.env_remove(name);
     }
+    // Build scripts that watch it would run again.
+    cargo.env_remove("OUT_DIR");
     cargo
         .arg(task)
         .args(folder.ends_with("release").then_some("--release"))
