@@ -1,13 +1,23 @@
 //! Lets the tests find libtorch, and marks those that cannot run here, so that they are reported as ignored.
 
+use std::path::{Path, PathBuf};
+
 fn main() {
     sconce_libtorch::link();
-    for (variable, flag) in
-        [("SCONCE_DATA", "has_data"), ("SCONCE_PEERS", "has_peers"), ("SCONCE_TEST_HUB", "has_hub")]
-    {
+    let setting = |variable: &str| {
         println!("cargo::rerun-if-env-changed={variable}");
+        std::env::var_os(variable).map(PathBuf::from)
+    };
+    let peers = setting("SCONCE_PEERS");
+    for (flag, holds) in [
+        ("has_data", setting("SCONCE_DATA").is_some()),
+        ("has_hub", setting("SCONCE_TEST_HUB").is_some()),
+        ("has_peers", peers.is_some()),
+        ("has_nvrtc", peers.is_some_and(|peers| peers.join("nvidia/cu13/lib/libnvrtc.so.13").exists())),
+        ("has_driver", Path::new("/proc/driver/nvidia").exists()),
+    ] {
         println!("cargo::rustc-check-cfg=cfg({flag})");
-        if std::env::var_os(variable).is_some() {
+        if holds {
             println!("cargo::rustc-cfg={flag}");
         }
     }

@@ -2,10 +2,9 @@
 
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
-use std::{env, fs};
 
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
-use sconce_libtorch::{LIBRARY, Libtorch, VERSION};
+use sconce_libtorch::{Libtorch, VERSION};
 use sconce_plugin::{Error, Result};
 
 use crate::registry::elf;
@@ -15,7 +14,7 @@ pub fn obtain() -> Result<Libtorch> {
     sconce_libtorch::check_platform().map_err(Error::input)?;
     match sconce_libtorch::find().map_err(Error::input)? {
         Some(found) => Ok(found),
-        None if env::var_os("SCONCE_OFFLINE").is_some_and(|value| !value.is_empty() && value != "0") => {
+        None if sconce_libtorch::is_offline() => {
             Err(Error::input(format!("libtorch {VERSION} is not on this machine, and SCONCE_OFFLINE is set"))
                 .with_help("run `sconce fetch` where there is a network, and copy its SCONCE_HOME here"))
         }
@@ -44,10 +43,8 @@ pub fn load() -> Result<Libtorch> {
 
 /// A second libtorch in one process would abort it.
 fn already_mapped() -> Result<Option<Libtorch>> {
-    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let mut files = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
-    let folder = files.find(|file| file.ends_with(LIBRARY)).and_then(|file| file.ancestors().nth(2));
-    folder.map(|folder| Libtorch::at(folder, "linked into this program")).transpose().map_err(|why| {
+    let folder = sconce_libtorch::loaded();
+    folder.map(|folder| Libtorch::at(&folder, "linked into this program")).transpose().map_err(|why| {
         Error::input(format!("this program has already loaded another libtorch: {why}"))
             .with_help("call `sconce_libtorch::link()` in its build.rs")
     })

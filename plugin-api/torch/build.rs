@@ -21,6 +21,9 @@ fn main() {
         .define("USE_DISTRIBUTED", None)
         .define("USE_C10D_GLOO", None)
         .include("shim")
-        .files(["c10d", "function", "overrides", "script", "tensor"].map(|name| format!("shim/{name}.cpp")))
+        .files(
+            ["c10d", "cuda", "function", "overrides", "script", "tensor"]
+                .map(|name| format!("shim/{name}.cpp")),
+        )
         .compile("sconce_shim");
 }

@@ -69,7 +69,7 @@ fn a_pretrained_model_has_the_loss_the_gradients_and_the_continuations_of_transf
 }
 
 #[test]
-fn activation_checkpointing_changes_no_bit_with_dropout_frozen_weights_and_16_bits() {
+pub fn activation_checkpointing_changes_no_bit_with_dropout_frozen_weights_and_16_bits() {
     let lab = Lab::new();
     lab.write_gpt_config();
     for options in [
@@ -91,7 +91,7 @@ fn activation_checkpointing_changes_no_bit_with_dropout_frozen_weights_and_16_bi
 }
 
 #[test]
-fn three_ranks_follow_one() {
+pub fn three_ranks_follow_one() {
     let lab = Lab::new();
     lab.write_gpt_config();
     for ranks in [1, 3] {
@@ -105,7 +105,7 @@ fn three_ranks_follow_one() {
 }
 
 #[test]
-fn a_trained_model_continues_prompts_without_its_text_and_draws_the_same_on_any_ranks() {
+pub fn a_trained_model_continues_prompts_without_its_text_and_draws_the_same_on_any_ranks() {
     let lab = Lab::new();
     lab.write_gpt_config();
     lab.fit_gpt("run", "trainer.max_steps=150").succeeds();
@@ -132,6 +132,8 @@ fn a_trained_model_continues_prompts_without_its_text_and_draws_the_same_on_any_
     lab.write("prompts.txt", "alpha\nzeta");
     lab.run("predict run --to out.csv data.predict_path=prompts.txt")
         .fails(2, &["prompts.txt, line 2", "'z'"]);
+    lab.run("predict run --to out.csv data.predict_path=prompts.txt data.tokenizer=me/other")
+        .fails(2, &["keeps the tokenizer"]);
     lab.run("predict run --to out.csv").fails(2, &["data.predict_path"]);
 }
 

@@ -163,7 +163,7 @@ fn a_type_that_batches_never_reach_trains_and_one_that_cannot_reach_the_head_has
 }
 
 #[test]
-fn the_karate_club_needs_no_download() {
+pub fn the_karate_club_needs_no_download() {
     let summary =
         Lab::new().run(&format!("fit {} --json", root().join("examples/karate.toml").display())).json();
     assert!(metric(&summary, "test_acc") > 0.85, "{summary}");

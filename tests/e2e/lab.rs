@@ -1,5 +1,6 @@
 //! A scratch folder with the digits example in it, and the means to run Sconce there.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -18,14 +19,32 @@ const PATIENCE: Duration = Duration::from_secs(300);
 pub type Weights = BTreeMap<String, Vec<f32>>;
 pub type Row = BTreeMap<String, String>;
 
+/// Where the script of `cargo xtask gpu-check` has unpacked the tests, on a machine with no checkout.
+static PACKED: LazyLock<Option<PathBuf>> = LazyLock::new(|| env::var_os("SCONCE_PACKED").map(PathBuf::from));
+
+thread_local! {
+    static DEVICE: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// Labs that `body` makes train on this accelerator.
+pub fn on_device<T>(accelerator: &str, body: impl FnOnce() -> T) -> T {
+    let before = DEVICE.replace(Some(accelerator.to_owned()));
+    let result = body();
+    DEVICE.set(before);
+    result
+}
+
 pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+    PACKED.as_deref().unwrap_or(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap())
 }
 
 /// The folder of the command and the standard plugins. `cargo test` builds neither, so this does.
 pub fn built() -> &'static Path {
     static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
         let folder = env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
+        if PACKED.is_some() {
+            return folder;
+        }
         let mut build = cargo("build", &folder);
         build.current_dir(root()).args([
             "--workspace",
@@ -59,6 +78,9 @@ pub fn cargo(task: &str, folder: &Path) -> Command {
 }
 
 pub fn libtorch() -> PathBuf {
+    if PACKED.is_some() {
+        return env::var_os("SCONCE_LIBTORCH").unwrap().into();
+    }
     root().join(".libtorch/include").canonicalize().unwrap().parent().unwrap().to_owned()
 }
 
@@ -67,17 +89,20 @@ pub fn properties(cases: u32) -> Properties {
     Properties { cases, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Properties::default() }
 }
 
-pub struct Lab(TempDir);
+pub struct Lab {
+    folder: TempDir,
+    device: Option<String>,
+}
 
 impl Lab {
     pub fn new() -> Self {
-        let lab = Self(TempDir::new().unwrap());
+        let lab = Self { folder: TempDir::new().unwrap(), device: DEVICE.with_borrow(Clone::clone) };
         lab.run("init .").succeeds();
         lab
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().canonicalize().unwrap().join(name)
+        self.folder.path().canonicalize().unwrap().join(name)
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
@@ -97,10 +122,24 @@ impl Lab {
         names
     }
 
+    /// The keys that put a run on this lab's accelerator.
+    fn device_settings(&self) -> Vec<(&str, Value)> {
+        let Some(name) = self.device.as_deref() else { return Vec::new() };
+        let own = match name {
+            "emulated" => Some(("accelerator.folder", self.path("kernels").to_str().into())),
+            "cuda-gpu" => Some(("accelerator.deterministic", true.into())),
+            _ => None,
+        };
+        [("accelerator.name", name.into())].into_iter().chain(own).collect()
+    }
+
     /// Any program, in this folder, and with none of the user's Sconce settings.
     pub fn program(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command.current_dir(self.path("")).env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
+        let kept = ["LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES"].into_iter().filter(|_| PACKED.is_some());
+        command.envs(kept.filter_map(|name| Some((name, env::var_os(name)?))));
+        command.envs(self.device.iter().map(|name| ("SCONCE_TEST_DEVICE", name)));
         command
             .env("SCONCE_HOME", self.path("home"))
             .env("SCONCE_LIBTORCH", libtorch())
@@ -115,6 +154,11 @@ impl Lab {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = self.program(built().join("sconce"));
         command.args(expand(arguments));
+        if ["fit ", "validate ", "test ", "predict "].iter().any(|verb| arguments.starts_with(verb)) {
+            for (key, value) in self.device_settings() {
+                command.arg("--set").arg(format!("{key}={value}"));
+            }
+        }
         command
     }
 
@@ -137,7 +181,9 @@ impl Lab {
     pub fn trainer(&self, run: &str, config: &str) -> Trainer {
         let mut config = Config::parse(config).unwrap();
         config.set("output", self.path(run)).unwrap().set("trainer.enable_progress_bar", false).unwrap();
-        config.set("accelerator.threads", 1).unwrap();
+        for (key, value) in self.device_settings().into_iter().chain([("accelerator.threads", 1.into())]) {
+            config.set(key, value).unwrap();
+        }
         Trainer::new(config).plugin_path(built()).plugin_path(built().join("examples/libfixtures.so"))
     }
 

@@ -4,6 +4,8 @@ mod callbacks;
 mod checkpoints;
 mod commands;
 mod config;
+mod cuda;
+mod devices;
 mod extensions;
 mod fine_tuning;
 mod gpt;

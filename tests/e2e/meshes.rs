@@ -33,7 +33,7 @@ fn the_character_gpt_follows_single_on_every_mesh() {
 }
 
 #[test]
-fn sizes_that_do_not_divide_placements_and_the_mlp_follow_single_too() {
+pub fn sizes_that_do_not_divide_placements_and_the_mlp_follow_single_too() {
     let lab = Lab::new();
     lab.write_gpt_config();
     let layouts = [
@@ -176,6 +176,10 @@ fn an_impossible_mesh_is_refused_before_any_process_starts() {
     let cases = [
         (mesh(2, 2, 1) + " accelerator.devices=3", "needs 4 ranks, and there are 3"),
         (mesh(1, 1, 5), "the model has 4"),
+        (
+            "accelerator.devices=4 strategy={name='auto-parallel',shard_within=3}".to_owned(),
+            "divisor of the 4",
+        ),
         (mesh(1, 5, 1) + " strategy.placements={'*.attn.*'='shard'}", "too few for 5"),
         (mesh(1, 2, 1) + " strategy.placements={'*c_fc.weight'='shard(0)'}", "only along dimension 1"),
         (mesh(1, 2, 1) + " strategy.placements={'*ln_f*'='shard'}", "no parameter that its layer can cut"),

@@ -3,13 +3,15 @@
 use schemars::JsonSchema;
 use sconce::{Loader, Loaders, Result, Tensor, Tensors};
 use sconce_multi_tensor::Simd;
+use sconce_plugin::random::Random;
 use sconce_plugin::{
     Batch, Component, Context, Declaration, Handle, Init, Loss, Model, Optimizer, Parameter, Update, register,
 };
+use sconce_torch::tch::Kind;
 use sconce_torch::{IntoHandle, ToTorch};
 use serde::Deserialize;
 
-use crate::lab::{Lab, Weights, assert_has, assert_near, distance, in_memory};
+use crate::lab::{Lab, Weights, assert_has, assert_near, distance, in_memory, on_device};
 
 type Gradient = dyn Fn(&str, usize) -> Option<Tensor> + Send;
 
@@ -116,7 +118,7 @@ fn one(value: f32) -> Tensor {
 }
 
 #[test]
-fn decay_joins_the_gradient_in_adam_and_shrinks_the_weight_in_adamw() {
+pub fn decay_joins_the_gradient_in_adam_and_shrinks_the_weight_in_adamw() {
     let lab = Lab::new();
     for (mode, gradient, expected) in [
         (", adam_w_mode = false", 1.0, 0.90),
@@ -137,7 +139,7 @@ fn decay_joins_the_gradient_in_adam_and_shrinks_the_weight_in_adamw() {
 }
 
 #[test]
-fn a_late_parameter_is_untouched_until_its_first_gradient_and_then_counts_its_own_steps() {
+pub fn a_late_parameter_is_untouched_until_its_first_gradient_and_then_counts_its_own_steps() {
     let lab = Lab::new();
     let late = |steps| {
         let weights = Tensors::new().with("early", one(1.0)).with("late", one(1.0));
@@ -146,6 +148,52 @@ fn a_late_parameter_is_untouched_until_its_first_gradient_and_then_counts_its_ow
     };
     assert_eq!(late(4), 1.0);
     assert_near(late(5).into(), 0.89, 1e-6);
+}
+
+/// The same gradients of each width, on the lab's accelerator and on `cpu`, over whole, partial and uneven chunks.
+pub fn follow_the_cpu(lab: &Lab) {
+    let cpu = on_device("cpu", Lab::new);
+    let values = |len: usize, seed: usize| {
+        let mut random = Random::new(seed as u64);
+        Tensor::from_vec(Vec::from_iter((0..len).map(|_| random.below(2001) as f32 / 1e3 - 1.0)), &[len])
+            .unwrap()
+    };
+    for options in [
+        "weight_decay = 0.1",
+        "weight_decay = 0.1, adam_w_mode = false, amsgrad = true",
+        "name = 'fused-sgd', weight_decay = 0.1",
+        "name = 'fused-sgd', momentum = 0.8, nesterov = true",
+        "name = 'fused-sgd', momentum = 0.9, dampening = 0.3",
+        "name = 'fused-adagrad', lr_decay = 0.01, weight_decay = 0.1",
+        "name = 'fused-lamb'",
+        "name = 'fused-novograd', weight_decay = 0.01",
+    ] {
+        let [found, expected] = [lab, &cpu].map(|lab| {
+            let weights = [1, 3, 1024, 1027, 200_003].map(|len| (len.to_string(), values(len, len)));
+            let gradient = move |name: &str, step: usize| {
+                let (len, kind) =
+                    (name.parse::<usize>().unwrap(), [Kind::Float, Kind::BFloat16, Kind::Half][step % 3]);
+                // Every other one starts at an odd address.
+                let whole = values(len + 1, len + step).to_torch().unwrap().to_kind(kind);
+                Some(whole.narrow(0, step as i64 % 2, len as i64).into_handle())
+            };
+            optimise(
+                lab,
+                &format!("lr = 0.01, {options}"),
+                6,
+                weights.into_iter().collect(),
+                Box::new(gradient),
+            )
+            .unwrap()
+        });
+        let difference = distance(&found, &expected);
+        assert!(difference <= 1e-6, "{options}: {difference}");
+    }
+}
+
+/// For other accelerators: on `cpu` both sides are the same.
+pub fn every_optimizer_follows_the_cpu() {
+    follow_the_cpu(&Lab::new());
 }
 
 #[test]

@@ -9,7 +9,7 @@ const NARROW: [&str; 5] =
     ["bf16-mixed", "16-mixed", "bf16-true", "16-true", "bf16-true trainer.master_weights=false"];
 
 #[test]
-fn every_precision_stays_near_float32_and_resumes_to_the_same_bits() {
+pub fn every_precision_stays_near_float32_and_resumes_to_the_same_bits() {
     let lab = Lab::new();
     lab.write_gpt_config();
     let exact = metric(&lab.fit_gpt("exact", "model.dropout=0.1").json(), "val_loss");
@@ -29,14 +29,23 @@ fn every_precision_stays_near_float32_and_resumes_to_the_same_bits() {
 }
 
 #[test]
-fn every_standard_model_learns_in_16_bits() {
-    let (lab, karate) = (Lab::new(), root().join("examples/karate.toml"));
-    for (precision, norm) in NARROW.into_iter().zip(["batch", "layer", "batch", "rms", "none"]) {
+pub fn the_mlp_learns_in_16_bits_on_two_ranks() {
+    let lab = Lab::new();
+    for precision in NARROW {
         let summary = lab
             .fit("run", &format!("--overwrite trainer.precision={precision} accelerator.devices=2"))
             .json();
         assert!(metric(&summary, "test_acc") > 0.8, "{precision}: {summary}");
         lab.run("predict run --to out.csv --output embedding").succeeds();
+    }
+}
+
+#[test]
+pub fn every_graph_model_learns_in_32_and_16_bits() {
+    let (lab, karate) = (Lab::new(), root().join("examples/karate.toml"));
+    for (precision, norm) in
+        NARROW.into_iter().chain(["32"]).zip(["batch", "layer", "batch", "rms", "none", "layer"])
+    {
         for model in ["gcn", "graph-sage", "gat", "gin"] {
             let options = format!(
                 "trainer.precision={precision} model.name={model} model.norm={norm} trainer.max_epochs=40 trainer.enable_checkpointing=false"
@@ -49,7 +58,7 @@ fn every_standard_model_learns_in_16_bits() {
 }
 
 #[test]
-fn master_weights_keep_steps_that_16_bits_would_lose_with_any_optimizer() {
+pub fn master_weights_keep_steps_that_16_bits_would_lose_with_any_optimizer() {
     let lab = Lab::new();
     let fit = |run: &str, options: &str| {
         lab.fit(

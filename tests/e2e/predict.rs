@@ -8,7 +8,7 @@ use crate::lab::{Lab, assert_near, metric};
 use crate::tables::{PETS, pets_lab};
 
 #[test]
-fn there_is_one_row_for_each_input_in_its_order() {
+pub fn there_is_one_row_for_each_input_in_its_order() {
     let lab = Lab::new();
     lab.fit("run", "trainer.max_epochs=10").succeeds();
     lab.run("predict run --to p.csv").succeeds();

@@ -29,7 +29,7 @@ pub fn assert_same_run(lab: &Lab, one: &str, other: &str) {
 }
 
 #[test]
-fn a_run_that_signals_stop_in_mid_epoch_ends_as_the_unbroken_one() {
+pub fn a_run_that_signals_stop_in_mid_epoch_ends_as_the_unbroken_one() {
     let lab = Lab::new();
     lab.fit("unbroken", RUN).succeeds();
     for (step, signal) in [(13, SIGTERM), (40, SIGINT), (77, libc::SIGHUP), (101, SIGUSR1)] {

@@ -12,29 +12,29 @@ fn program(scenario: &str, strategy: &str) -> Output {
 }
 
 #[test]
-fn early_stopping_on_the_training_accuracy_stops_every_rank() {
+pub fn early_stopping_on_the_training_accuracy_stops_every_rank() {
     program("early-stopping", "ddp_spawn").succeeds();
 }
 
 #[test]
-fn the_callers_weights_change_and_the_best_checkpoint_loads_and_scores() {
+pub fn the_callers_weights_change_and_the_best_checkpoint_loads_and_scores() {
     program("model", "ddp-spawn").succeeds();
     program("model", "ddp").succeeds();
 }
 
 #[test]
-fn loaders_passed_to_fit_reach_the_ranks() {
+pub fn loaders_passed_to_fit_reach_the_ranks() {
     program("loaders", "ddp-spawn").succeeds();
     program("loaders", "ddp").succeeds();
 }
 
 #[test]
-fn an_unused_parameter_is_an_error_in_the_caller_on_one_device_too() {
+pub fn an_unused_parameter_is_an_error_in_the_caller_on_one_device_too() {
     program("unused", "ddp-spawn").exits(1).says(&["`unused`", "find_unused_parameters"]);
 }
 
 #[test]
-fn after_five_steps_and_five_more_the_caller_holds_the_state_of_ten() {
+pub fn after_five_steps_and_five_more_the_caller_holds_the_state_of_ten() {
     program("twice", "ddp-spawn").succeeds();
     program("twice", "auto-parallel").succeeds();
 }

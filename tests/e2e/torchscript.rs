@@ -80,6 +80,8 @@ fn the_example_learns_in_every_precision_and_other_files_and_batches_are_underst
     script("narrow.pt", "").fails(2, &["[32, 1]", "[32, 10]"]);
     script("narrow.pt", "model.loss=mse").fails(2, &["does not suit"]);
     script("narrow.pt", "model.loss=own").fails(2, &["no method `loss`"]);
+    script("penalised.pt", "").fails(2, &["not given `y`", "model.loss"]);
+    assert!(metric(&script("penalised.pt", "model.loss=cross_entropy").json(), "train_loss") < 2.3);
     script("tied.pt", "data.class_weight=balanced").fails(2, &["weights"]);
     script("graph.pt", "").fails(2, &["`edge_index`", "model.inputs"]);
     let losses = ["mse", "huber", "l1"].map(|loss| {

@@ -23,7 +23,7 @@ fn the_digits_reach_pytorchs_accuracy() {
 }
 
 #[test]
-fn the_example_in_the_repository_learns_and_fills_a_numbered_run_folder() {
+pub fn the_example_in_the_repository_learns_and_fills_a_numbered_run_folder() {
     let lab = Lab::new();
     let summary =
         lab.run(&format!("fit {} --json", crate::lab::root().join("examples/digits.toml").display())).json();
@@ -54,7 +54,7 @@ fn the_example_in_the_repository_learns_and_fills_a_numbered_run_folder() {
 }
 
 #[test]
-fn the_same_seed_gives_the_same_bits_and_another_seed_does_not() {
+pub fn the_same_seed_gives_the_same_bits_and_another_seed_does_not() {
     let lab = Lab::new();
     for (run, seed) in [("a", 1), ("b", 1), ("c", 2)] {
         lab.fit(run, &format!("seed={seed} model.dropout=0.3 accelerator.threads=2")).succeeds();
@@ -64,7 +64,7 @@ fn the_same_seed_gives_the_same_bits_and_another_seed_does_not() {
 }
 
 #[test]
-fn two_batches_of_four_make_one_of_eight_even_when_the_last_is_short() {
+pub fn two_batches_of_four_make_one_of_eight_even_when_the_last_is_short() {
     let lab = Lab::new();
     // 1257 training rows leave one example for the last step, and 1347 leave a batch of 3.
     for split in ["[0.7,0.15,0.15]", "[0.75,0.25]", "[0.8,0.2]"] {
@@ -169,7 +169,7 @@ fn a_parameter_that_no_gradient_reaches_is_named_unless_that_is_meant() {
 }
 
 #[test]
-fn regression_reports_and_predicts_in_the_targets_own_units() {
+pub fn regression_reports_and_predicts_in_the_targets_own_units() {
     let lab = Lab::new();
     let row = |index: usize| {
         let (a, b) = ((index % 17) as f64, (index % 29) as f64 * 100.0);

@@ -59,6 +59,11 @@ class Graph(nn.Module):
         return self.linear(x.index_add(0, edge_index[1], x[edge_index[0]]))
 
 
+class Penalised(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T + self.bias, self.weight.norm()
+
+
 class Overflow(nn.Module):
     """The gradient of `scale` is the mean of the first column, and any huge value there overflows."""
 
@@ -91,6 +96,7 @@ if sys.argv[1] == "make":
     torch.jit.trace(new("convnet"), x).save("traced.pt")
     torch.jit.trace(nn.Linear(64, 10), x.flatten(1)).save("traced-linear.pt")
     torch.jit.script(nn.Linear(64, 1)).save("narrow.pt")
+    torch.jit.script(Penalised(64, 10)).save("penalised.pt")
     torch.save(new("convnet").state_dict(), "state.pt")
     np.savez("images.npz", x=x.numpy(), y=y.numpy())
     for name in ["convnet", "norms", "tied"]:

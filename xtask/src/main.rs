@@ -1,5 +1,6 @@
 //! Every chore of the repository: `cargo xtask help` lists them.
 
+mod pack;
 mod peers;
 mod setup;
 
@@ -12,12 +13,13 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, bail};
 
 const HELP: &str = "\
-cargo xtask setup          fetch libtorch, so that plain cargo commands and rust-analyzer work
-cargo xtask build          leave target/release/sconce working with every standard plugin
-cargo xtask run ARGS..     build, then run `sconce ARGS..`
-cargo xtask test [ARGS..]  run every test; ARGS go to the test harness
-cargo xtask bench [NAME]   measure Sconce beside its peers
-cargo xtask peers          install those peers, and print the folder to put on PYTHONPATH";
+cargo xtask setup            fetch libtorch, so that plain cargo commands and rust-analyzer work
+cargo xtask build            leave target/release/sconce working with every standard plugin
+cargo xtask run ARGS..       build, then run `sconce ARGS..`
+cargo xtask test [ARGS..]    run every test; ARGS go to the test harness
+cargo xtask bench [NAME]     measure Sconce beside its peers
+cargo xtask gpu-check [DIR]  pack the device tests and benchmarks, for a machine with a GPU and no Rust
+cargo xtask peers            install those peers, and print the folder to put on PYTHONPATH";
 
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
@@ -30,6 +32,7 @@ fn main() -> ExitCode {
         Some("run") => build().and_then(|command| Err(Command::new(command).args(rest).exec().into())),
         Some("test") => test(&rest),
         Some("bench") => bench(&rest),
+        Some("gpu-check") => pack::pack(&rest.first().map_or(root().join("target/gpu-check"), PathBuf::from)),
         Some("peers") => peers::install().map(|folder| println!("{}", folder.display())),
         Some("help" | "--help" | "-h") => {
             println!("{HELP}");
@@ -96,7 +99,7 @@ fn cargo(task: &str) -> Command {
 fn run(command: &mut Command) -> Result<()> {
     let program = command.get_program().display().to_string();
     if !command.status().with_context(|| format!("cannot start {program}"))?.success() {
-        bail!("cargo failed, for the reason above");
+        bail!("{program} failed, for the reason above");
     }
     Ok(())
 }

@@ -68,6 +68,17 @@ pub fn doctor(plugin_path: Vec<PathBuf>) -> Result<Report> {
         .and_then(|facts| facts.iter().find(|(name, _)| *name == "matmul").map(|(_, how)| plain(how)));
     let (cores, features, gpus) =
         (std::thread::available_parallelism().map_or(1, usize::from), cpu_features(), gpus());
+    // A machine with no GPU needs none, and is not made to ask Python.
+    let cuda = libtorch.as_ref().filter(|_| !gpus.is_empty()).map(|found| {
+        match sconce_libtorch::find_cuda(&found.folder) {
+            Ok(Some(folder)) => format!("libraries in {}", folder.display()),
+            Ok(None) => {
+                "no libraries yet: `sconce fetch CONFIG` gets them for a config that names a GPU (2.7 GB)"
+                    .to_owned()
+            }
+            Err(why) => why,
+        }
+    });
     let places: Vec<_> = registry.places.iter().map(|place| place.display().to_string()).collect();
     let libtorch = libtorch.map(|found| (found.folder.display().to_string(), found.source));
     let or_none = |text: String| if text.is_empty() { "none".to_owned() } else { text };
@@ -85,6 +96,7 @@ pub fn doctor(plugin_path: Vec<PathBuf>) -> Result<Report> {
         ("CPU", format!("{cores} cores; {}", or_none(features.join(", ")))),
         ("matmul", matmul.clone().unwrap_or("unknown".to_owned())),
         ("GPUs", or_none(gpus.join(", "))),
+        ("CUDA", cuda.clone().unwrap_or("not needed".to_owned())),
         ("plugins", format!("{loaded} components load, from {}", places.join(", "))),
     ];
     let mut text = table(&rows.map(|(name, fact)| [name.to_owned(), fact]));
@@ -95,6 +107,7 @@ pub fn doctor(plugin_path: Vec<PathBuf>) -> Result<Report> {
         "libtorch": libtorch.map(|(folder, source)| json!({"version": sconce_libtorch::VERSION, "folder": folder, "source": source})),
         "cpu": {"cores": cores, "features": features, "matmul": matmul},
         "gpus": gpus,
+        "cuda": cuda,
         "plugins": {"loaded": loaded, "searched": places},
         "problems": problems.iter().map(|(problem, fix)| json!({"problem": problem, "fix": fix})).collect::<Vec<_>>(),
     });

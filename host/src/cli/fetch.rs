@@ -6,7 +6,6 @@ use sconce_plugin::{Accelerator, Init, Model, Result};
 use serde_json::json;
 
 use super::report::Report;
-use crate::config::defaults;
 use crate::config::resolve::SECTIONS;
 use crate::session::{Job, open_data};
 use crate::{Config, runtime};
@@ -17,9 +16,9 @@ pub fn fetch(config: Option<PathBuf>, plugin_path: Vec<PathBuf>) -> Result<Repor
         let job = Job { config: Config::load(config)?, plugin_path, ..Job::default() };
         let mut assembly = job.assemble(&SECTIONS.map(|(section, _)| section))?;
         // Components download what they need when they first need it. The devices may be another machine's.
+        assembly.facts.is_fetching = true;
+        assembly.make::<dyn Accelerator>("accelerator")?;
         if assembly.resolved.uses_hub {
-            assembly.resolved.config.put("accelerator", json!({"name": defaults::ACCELERATOR}))?;
-            assembly.make::<dyn Accelerator>("accelerator")?;
             open_data(&mut assembly, &[], None)?;
             let model = assembly.make::<dyn Model>("model")?;
             if let Some(own) =

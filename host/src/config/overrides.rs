@@ -35,6 +35,15 @@ impl Config {
     }
 
     fn replace(&mut self, key: &str, value: Value, origin: Origin) -> Result<()> {
+        // A run's config spells out its own accelerator's options, which another would not know.
+        if self.is_resolved && key == "accelerator.name" && self.get(key) != Some(&value) {
+            let mut table = self.get("accelerator").and_then(Value::as_object).cloned().unwrap_or_default();
+            table.retain(|option, _| {
+                ["devices", "threads"].contains(&option.as_str())
+                    || self.is_overridden(&format!("accelerator.{option}"))
+            });
+            self.put("accelerator", table.into())?;
+        }
         self.put(key, value)?;
         let below = format!("{key}.");
         self.origins.retain(|other, _| !other.starts_with(&below));

@@ -155,10 +155,12 @@ impl Config {
             }
         }
         let devices = self.get("accelerator.devices");
+        let takes_all = devices.is_some_and(|devices| devices == "auto");
         let devices =
             devices.and_then(|devices| devices.as_u64().or_else(|| Some(devices.as_array()?.len() as u64)));
-        let has_several =
-            devices.is_some_and(|devices| devices > 1) || !matches!(Placement::from_environment(), Ok(None));
+        let has_several = takes_all
+            || devices.is_some_and(|devices| devices > 1)
+            || !matches!(Placement::from_environment(), Ok(None));
         let strategy =
             if has_several { defaults::STRATEGY_FOR_SEVERAL } else { defaults::STRATEGY_FOR_ONE_DEVICE };
         if self.is_resolved

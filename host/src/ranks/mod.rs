@@ -81,6 +81,7 @@ pub fn perform(job: &Job, work: &Work) -> Done {
     let mut launch = Launch::default();
     launch.command = post.iter().flat_map(Post::command).collect();
     (launch.is_spawned, launch.owns_process) = (job.parent.is_some(), job.owns_process);
+    let accelerator = rig.accelerator.clone();
     let (strategy, mut world) = (rig.strategy.clone(), World::alone(&rig.strategy));
     let done = strategy.launch(&launch).and_then(|role| match (role, &post) {
         (Role::Rank { local_rank, local_size }, _) => {
@@ -107,6 +108,10 @@ pub fn perform(job: &Job, work: &Work) -> Done {
         (done.failure, done.is_told_elsewhere) =
             (Some(early.unwrap_or(ending.cause)), ending.is_told_elsewhere);
     }
+    done.failure = done.failure.map(|failure| match accelerator.advise(failure.message()) {
+        Ok(Some(advice)) => failure.with_help(advice),
+        _ => failure,
+    });
     done
 }
 

@@ -64,7 +64,8 @@ pub fn fit(mut rig: Rig, job: &Job, manner: Manner) -> Result<Done> {
     if manner.tests_best && matches!(ending, Ok(None)) {
         ending = training.test_best(&run, &signals);
     }
-    let mut peaks = vec![(summary::peak_memory(), training.stepper.bytes_sent_per_step())];
+    let on_device = training.session.accelerator.peak_memory().ok().flatten();
+    let mut peaks = vec![(summary::peak_memory(), training.stepper.bytes_sent_per_step(), on_device)];
     let ending = ending.and_then(|signal| {
         peaks = world.gather(peaks[0])?;
         snapshot.clone().map(|_| signal)
@@ -193,8 +194,14 @@ impl Training {
         Ok(Snapshot { record: Some(record), ..self.session.snapshot()? })
     }
 
-    fn summary(&self, run: &Path, ending: &Result<Option<i32>, Error>, by_rank: Vec<(u64, u64)>) -> Summary {
-        let (peak_memory_bytes, bytes_sent_per_step) = by_rank.into_iter().unzip();
+    fn summary(
+        &self,
+        run: &Path,
+        ending: &Result<Option<i32>, Error>,
+        by_rank: Vec<(u64, u64, Option<u64>)>,
+    ) -> Summary {
+        let (peak_memory_bytes, bytes_sent_per_step, on_device): (_, _, Vec<_>) =
+            by_rank.into_iter().collect();
         let progress = &self.progress;
         let (status, reason, signal) = match ending {
             Err(error) => (Status::Failed, Some(error.message().to_owned()), None),
@@ -218,6 +225,7 @@ impl Training {
             },
             peak_memory_bytes,
             bytes_sent_per_step,
+            peak_device_memory_bytes: on_device.into_iter().collect(),
             metrics: progress.running.latest.clone(),
             lr_sum: progress.lr_sum,
             loss_scale: progress.loss_scale.value(self.session.assembly.resolved.precision.scaling),

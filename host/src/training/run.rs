@@ -8,7 +8,7 @@ use super::progress::Taken;
 use super::step::{Clock, diverged};
 use crate::checkpoint::pieces;
 use crate::checkpoint::store::{Store, folder_name};
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, Totals};
 use crate::signals::Signals;
 
 pub struct Loop<'a> {
@@ -42,6 +42,7 @@ impl Loop<'_> {
             let is_done =
                 progress.unclosed.is_none() && (progress.stopped.is_some() || plan.is_over(progress));
             if is_asked_to_save || is_done || signal.is_some() {
+                self.training.catch_up()?;
                 self.save()?;
             }
             if is_done || signal.is_some() {
@@ -78,11 +79,14 @@ impl Loop<'_> {
     /// Validates if that is due, and then tells the callbacks all that came of a step.
     ///
     /// They hear nothing of a step whose validation is interrupted, so a resumed run can close it afresh.
-    fn close(&mut self, taken: Taken) -> Result<()> {
+    fn close(&mut self, mut taken: Taken) -> Result<()> {
         let training = &mut *self.training;
         let (step, mut clock) = (training.progress.step, Clock::start());
         let is_over = training.plan.is_over(&training.progress);
-        let mut validation = None;
+        let (mut validation, every) = (None, training.session.assembly.resolved.trainer.log_every_n_steps);
+        if step % every == 0 || taken.ends_epoch || taken.is_due_to_validate || is_over {
+            taken.loss = training.catch_up()?.or(taken.loss);
+        }
         if training.plan.val_batches > 0 && (taken.is_due_to_validate || is_over) {
             validation = training.session.score(Split::Val, || self.signals.received().is_some())?;
             training.progress.seconds.validation += clock.lap();
@@ -105,7 +109,6 @@ impl Loop<'_> {
             taken.loss.map(|loss| ("train_loss", loss)).as_slice(),
         )?;
         let is_last = |training: &Training| is_over || training.callbacks.asked.stop.is_some();
-        let every = training.session.assembly.resolved.trainer.log_every_n_steps;
         let is_due_to_log =
             step % every == 0 || taken.ends_epoch || (taken.is_due_to_validate && validation.is_some());
         if is_due_to_log || is_last(training) {
@@ -164,6 +167,16 @@ impl Loop<'_> {
 }
 
 impl Training {
+    /// Reads the metrics that a device still holds, and gives the latest loss among them.
+    fn catch_up(&mut self) -> Result<Option<f64>> {
+        let (steps, running) = (self.stepper.catch_up(&self.session)?, &mut self.progress.running);
+        for totals in &steps {
+            running.since_log.merge(totals);
+            running.epoch.merge(totals);
+        }
+        Ok(steps.last().and_then(Totals::loss))
+    }
+
     fn emit(&mut self, hook: Hook, step: u64, epoch: u64, metrics: &[(&str, f64)]) -> Result<()> {
         self.callbacks.emit(&Event::new(hook, step, epoch, self.progress.lr, metrics), &self.session.assembly)
     }

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::time::Instant;
 
 use sconce_plugin::options::list;
-use sconce_plugin::{Ability, Error, Handle, Optimizer, Parameter, Result, Schedule, Tensor};
+use sconce_plugin::{Ability, Error, Handle, Metric, Optimizer, Parameter, Result, Schedule, Tensor};
 use serde_json::Value;
 
 use super::changes::Stamp;
 use super::progress::Progress;
+use crate::config::precision::Scaling;
 use crate::config::settings::Clip;
 use crate::metrics::Totals;
 use crate::session::assembly::Assembly;
@@ -58,6 +59,8 @@ pub struct Stepper {
     trainable: Vec<Parameter>,
     /// The steps that this process has taken, and the bytes that it sent in them.
     traffic: (u64, u64),
+    /// Each step whose metrics are still on the device, with its examples. None if they are read at once.
+    unread: Option<Vec<(u64, Vec<Metric>, usize)>>,
 }
 
 impl Stepper {
@@ -74,12 +77,16 @@ impl Stepper {
         let optimizer =
             session.optimizer.clone().ok_or_else(|| Error::failure("the session is not for training"))?;
         optimizer.prepare(&trainable).map_err(|error| assembly.blame("optimizer", error))?;
+        // A scaled loss decides whether its step is taken, so it cannot wait.
+        let defers = session.accelerator.abilities()?.contains(&Ability::RunsAhead)
+            && assembly.resolved.precision.scaling == Scaling::None;
         Ok(Self {
             rate: Rate::new(assembly, total_steps)?,
             abilities: optimizer.abilities()?,
             optimizer,
             trainable,
             traffic: (0, 0),
+            unread: defers.then(Vec::new),
         })
     }
 
@@ -87,7 +94,7 @@ impl Stepper {
         self.traffic.1 / self.traffic.0.max(1)
     }
 
-    /// Trains on a window of this epoch's batches, and returns their metrics. Of `progress` it moves all
+    /// Trains on a window of this epoch's batches, and returns their metrics, unless that would wait for a device. Of `progress` it moves all
     /// but the position in the data.
     pub fn step(
         &mut self,
@@ -110,11 +117,13 @@ impl Stepper {
         let sent = session.world.bytes_sent();
         let output = session.strategy.train_step(progress.step, &batches, scale)?;
         self.traffic = (self.traffic.0 + 1, self.traffic.1 + session.world.bytes_sent() - sent);
+        let examples = batches.iter().map(|batch| batch.len()).sum();
         share.totals.add(
-            &output.metrics,
-            batches.iter().map(|batch| batch.len()).sum(),
+            if self.unread.is_some() { &[] } else { &output.metrics },
+            examples,
             &session.accelerator,
         )?;
+        self.unread.iter_mut().for_each(|unread| unread.push((number, output.metrics.clone(), examples)));
         seconds.backward += output.backward.as_secs_f64();
         seconds.forward += clock.lap() - (output.backward + output.communication).as_secs_f64();
         let Share { totals, weight, global_weight } = session.pool(share)?;
@@ -143,14 +152,28 @@ impl Stepper {
                 progress.loss_scale.note_overflow(scaling, number, bad_loss)?;
                 let scale = progress.loss_scale.value(scaling).unwrap_or(1.0);
                 if session.world.rank == 0 {
-                    tracing::warn!("step {number} overflowed and is skipped; the loss scale is now {scale}");
+                    tracing::warn!("step {number} overflowed and is skipped; the loss scale is {scale}");
                 }
             }
         }
         self.trainable.iter_mut().for_each(|parameter| parameter.set_gradient(None));
         progress.seconds.optimizer += clock.lap();
         (progress.step, progress.lr) = (number, lr);
-        Ok(if bad_loss.is_some() { Totals::default() } else { totals })
+        Ok(if bad_loss.is_some() || self.unread.is_some() { Totals::default() } else { totals })
+    }
+
+    /// The metrics of each step that [`step`](Self::step) did not wait for. Every rank must ask together.
+    pub fn catch_up(&mut self, session: &Session) -> Result<Vec<Totals>> {
+        let read = |(step, metrics, examples): (u64, Vec<Metric>, usize)| {
+            let mut share = Share::default();
+            share.totals.add(&metrics, examples, &session.accelerator)?;
+            let totals = session.pool(share)?.totals;
+            match totals.loss().filter(|loss| !loss.is_finite()) {
+                Some(loss) => Err(diverged(format!("the training loss is {loss} at step {step}"))),
+                None => Ok(totals),
+            }
+        };
+        self.unread.iter_mut().flat_map(std::mem::take).map(read).collect()
     }
 
     /// Steps the optimizer, and does for it what it cannot do in its own pass.

@@ -47,6 +47,8 @@ pub struct Summary {
     pub steps_per_second: f64,
     /// The most resident memory of each rank's process.
     pub peak_memory_bytes: Vec<u64>,
+    /// The same on each rank's device, if that has its own.
+    pub peak_device_memory_bytes: Option<Vec<u64>>,
     /// What each rank sent to others in a step's passes, on average since the last resume.
     pub bytes_sent_per_step: Vec<u64>,
     /// The last epoch's training metrics, the last validation's, and those of the test, if one ran.

@@ -32,6 +32,7 @@ pub trait Collectives: Send + Sync {
     fn size(&self) -> usize;
     fn backend(&self) -> RStr<'_>;
     fn bytes_sent(&self) -> u64;
+    fn has_failed(&self) -> bool;
     fn run(&self, operation: Operation) -> Outcome<()>;
     fn start(&self, operation: Operation) -> Outcome<WorkBox>;
     /// The value is a [`CollectivesRef`], which a trait cannot name within itself.

@@ -31,6 +31,19 @@ pub trait Accelerator: Send + Sync {
     fn sum_of_squares(&self, tensors: RSlice<'_, Tensor>) -> Outcome<f64>;
     fn scale(&self, tensors: RSlice<'_, Tensor>, factor: f64) -> Outcome<()>;
     fn clamp(&self, tensors: RSlice<'_, Tensor>, limit: f64) -> Outcome<()>;
+    /// A JSON array of names.
+    fn abilities(&self) -> Outcome<RString>;
+    fn launch(
+        &self,
+        source: RStr<'_>,
+        entry: RStr<'_>,
+        blocks: u32,
+        threads: u32,
+        arguments: RSlice<'_, Tensor>,
+    ) -> Outcome<()>;
+    fn connect(&self, ranks: CollectivesRef, timeout_seconds: f64) -> Outcome<ROption<CollectivesRef>>;
+    fn advise(&self, failure: RStr<'_>) -> Outcome<ROption<RString>>;
+    fn peak_memory(&self) -> Outcome<ROption<u64>>;
     fn memory(&self) -> Outcome<ROption<u64>>;
     fn threads(&self) -> Outcome<usize>;
     #[sabi(last_prefix_field)]

@@ -53,10 +53,12 @@ impl SyncBatchNorm {
     fn sum(&self, own: &[Tensor]) -> Result<Tensor> {
         let sums =
             Tensor::cat(&own.iter().map(|part| part.view([-1]).to_kind(Kind::Double)).collect::<Vec<_>>(), 0);
+        // On the CPU, where a rank that sits out has its zeros.
+        let (device, sums) = (sums.device(), sums.to_device(tch::Device::Cpu));
         self.announce(Some(sums.numel()))?;
         self.0
             .run(Operation::AllReduce { tensor: sums.shallow_clone().into_handle(), reduce: Reduce::Sum })?;
-        Ok(sums)
+        Ok(sums.to_device(device))
     }
 
     fn forward(

@@ -1,20 +1,24 @@
 //! Sums gradients over the ranks, in buckets, while the backward pass still runs.
 
 use sconce_plugin::{
-    Accelerator, Collectives, DType, Declaration, Error, Handle, Operation, Reduce, Result, Tensor, Work,
+    Accelerator, Collectives, DType, Declaration, Device, Error, Handle, Operation, Reduce, Result, Tensor,
+    Work,
 };
-use sconce_torch::tch::Kind;
+use sconce_torch::tch;
 use sconce_torch::{IntoHandle, ToTorch};
 
 struct Bucket {
     members: Vec<usize>,
     /// Small gradients are copied into this, as `float32`. A large one is a bucket by itself, and is summed where it lies.
     packed: Option<Tensor>,
+    /// Where each member lies in that.
+    places: Vec<(tch::Tensor, Tensor)>,
 }
 
 /// Buckets go in one fixed order on every rank, whatever the order in which gradients come.
 ///
-/// The last one ends with a number for each parameter, which sums to the ranks that had a gradient for it.
+/// A number for each parameter sums to the ranks that had a gradient for it. On the CPU those end the last bucket. For a
+/// device they go apart, so that reading them waits for nothing.
 pub struct Buckets {
     group: Collectives,
     accelerator: Handle<dyn Accelerator>,
@@ -35,7 +39,21 @@ impl Buckets {
     ) -> Result<Self> {
         let packed = |members: Vec<usize>, extra: usize| {
             let len = members.iter().map(|&member| declarations[member].elements()).sum::<usize>() + extra;
-            Ok::<_, Error>(Bucket { members, packed: Some(accelerator.zeros(&[len], DType::F32)?) })
+            let (packed, mut end) = (accelerator.zeros(&[len], DType::F32)?, 0);
+            let place = |&member: &usize| {
+                let (shape, len) = (
+                    Vec::from_iter(declarations[member].shape.iter().map(|side| *side as i64)),
+                    declarations[member].elements() as i64,
+                );
+                end += len;
+                let view = packed.to_torch()?.narrow(0, end - len, len).view(&shape[..]);
+                Ok((view.shallow_clone(), view.into_handle()))
+            };
+            Ok::<_, Error>(Bucket {
+                places: members.iter().map(place).collect::<Result<_>>()?,
+                members,
+                packed: Some(packed),
+            })
         };
         let (mut buckets, mut open, mut open_bytes) = (Vec::new(), Vec::new(), 0);
         // Backward passes mostly reach parameters in the reverse of their order.
@@ -44,7 +62,7 @@ impl Buckets {
         {
             let bytes = declared.elements() * declared.model_dtype().size();
             if bytes >= most_bytes || declared.dtype.size() > DType::F32.size() {
-                buckets.push(Bucket { members: vec![index], packed: None });
+                buckets.push(Bucket { members: vec![index], packed: None, places: Vec::new() });
                 continue;
             }
             if open_bytes + bytes > most_bytes {
@@ -54,7 +72,8 @@ impl Buckets {
             open.push(index);
             open_bytes += bytes;
         }
-        buckets.push(packed(open, declarations.len())?);
+        buckets
+            .push(packed(open, if accelerator.device()? == Device::CPU { declarations.len() } else { 0 })?);
         let (declarations, gradients) = (declarations.to_vec(), vec![None; declarations.len()]);
         Ok(Self { group, accelerator, declarations, buckets, gradients, started: Vec::new(), failure: None })
     }
@@ -88,10 +107,8 @@ impl Buckets {
             )));
         }
         self.gradients.iter_mut().zip(own).for_each(|(known, own)| *known = known.take().or(own));
-        let users = self.buckets[last]
-            .packed
-            .clone()
-            .ok_or_else(|| Error::failure("the last bucket is not packed"))?;
+        let within = self.buckets[last].packed.clone().filter(|packed| packed.device() == Device::CPU);
+        let users = within.clone().map_or_else(|| Tensor::from_vec(vec![0f32; count], &[count]), Ok)?;
         let start = users.elements() - count;
         users.write::<f32>()?[start..]
             .iter_mut()
@@ -102,15 +119,13 @@ impl Buckets {
         self.started.drain(..).try_for_each(Work::wait)?;
         waiting.into_iter().try_for_each(|bucket| self.fill(bucket).and_then(|sum| self.group.run(sum)))?;
 
+        if within.is_none() {
+            self.group.run(Operation::AllReduce { tensor: users.clone(), reduce: Reduce::Sum })?;
+        }
+
         let mut sums = std::mem::replace(&mut self.gradients, vec![None; count]);
-        for Bucket { members, packed } in &self.buckets {
-            let Some(packed) = packed.as_ref().map(Tensor::read::<f32>).transpose()? else { continue };
-            let mut rest = &*packed;
-            for &member in members {
-                let declared = &self.declarations[member];
-                let values = rest.split_off(..declared.elements()).unwrap_or_default();
-                sums[member] = Some(Tensor::from_vec(values.to_vec(), &declared.shape)?);
-            }
+        for Bucket { members, places, .. } in &self.buckets {
+            members.iter().zip(places).for_each(|(member, (_, place))| sums[*member] = Some(place.clone()));
         }
         let users = users.read::<f32>()?;
         Ok(sums.into_iter().zip(&users[start..]).map(|(sum, users)| sum.filter(|_| *users > 0.0)).collect())
@@ -118,26 +133,19 @@ impl Buckets {
 
     /// Makes a bucket ready to be summed. A gradient that this rank lacks counts as zeros.
     fn fill(&mut self, bucket: usize) -> Result<Operation> {
-        let Bucket { members, packed } = &self.buckets[bucket];
+        let Bucket { members, packed, places } = &mut self.buckets[bucket];
         let Some(packed) = packed else {
             let (declared, gradient) = (&self.declarations[members[0]], &mut self.gradients[members[0]]);
             let tensor = match gradient.take() {
-                Some(own) => self.accelerator.to_host(&own)?,
+                Some(own) => own.to_torch()?.contiguous().into_handle(),
                 None => self.accelerator.zeros(&declared.shape, declared.model_dtype())?,
             };
             return Ok(Operation::AllReduce { tensor: gradient.insert(tensor).clone(), reduce: Reduce::Sum });
         };
-        let mut values = packed.write::<f32>()?;
-        let mut rest = &mut *values;
-        for &member in members {
-            let place = rest.split_off_mut(..self.declarations[member].elements()).unwrap_or_default();
+        for (&member, (place, _)) in members.iter().zip(places) {
             match &self.gradients[member] {
-                Some(own) if own.elements() == place.len() => {
-                    let own = match own.dtype()? {
-                        DType::F32 => own.clone(),
-                        _ => own.to_torch()?.to_kind(Kind::Float).into_handle(),
-                    };
-                    place.copy_from_slice(&self.accelerator.to_host(&own)?.read()?)
+                Some(own) if own.shape() == self.declarations[member].shape => {
+                    place.copy_(&own.to_torch()?.detach())
                 }
                 Some(own) => {
                     return Err(Error::failure(format!(
@@ -145,7 +153,7 @@ impl Buckets {
                         self.declarations[member].name
                     )));
                 }
-                None => place.fill(0.0),
+                None => _ = place.zero_(),
             }
         }
         Ok(Operation::AllReduce { tensor: packed.clone(), reduce: Reduce::Sum })

@@ -10,6 +10,8 @@ use sconce_plugin::{
     Init, Launch, Metric, Model, Operation, Parameter, Replica, Result, Role, Starts, StepOutput, Strategy,
     Tensor, Tensors, tracing,
 };
+use sconce_torch::tch::{self, Kind};
+use sconce_torch::{IntoHandle, ToTorch};
 use serde::Deserialize;
 
 use crate::batch_norm::SyncBatchNorm;
@@ -20,7 +22,7 @@ use crate::{Backend, Caller, Processes};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Options {
-    /// What carries data between ranks. `auto` is shared memory within one machine, and otherwise Gloo.
+    /// What carries data between ranks. `auto` is NCCL for GPUs, shared memory within one machine, and otherwise Gloo.
     backend: Backend,
     /// The seconds for which a rank may keep the others waiting.
     timeout: f64,
@@ -59,7 +61,7 @@ impl<const SUPERVISES: bool> Component for DataParallel<SUPERVISES> {
         Ok(Self {
             processes: Processes::new(
                 caller,
-                accelerator.device_count()?,
+                accelerator.clone(),
                 backend,
                 Duration::from_secs_f64(timeout),
             )?,
@@ -182,17 +184,18 @@ impl<const SUPERVISES: bool> Strategy for DataParallel<SUPERVISES> {
 
 /// In one operation, since a model may have hundreds of small buffers.
 fn copy_from_rank_0(tensors: &[Tensor], group: &Collectives) -> Result<()> {
-    let mut bytes = Vec::new();
-    tensors.iter().try_for_each(|tensor| tensor.bytes().map(|own| bytes.extend_from_slice(&own)))?;
-    let len @ 1.. = bytes.len() else { return Ok(()) };
-    let packed = Tensor::from_vec(bytes, &[len])?;
-    group.run(Operation::Broadcast { tensor: packed.clone(), root: 0 })?;
-    let packed = packed.bytes()?;
-    let mut rest = &*packed;
-    for tensor in tensors {
-        let mut own = tensor.bytes_mut()?;
-        let len = own.len();
-        own.copy_from_slice(rest.split_off(..len).unwrap_or_default());
+    let as_bytes = |tensor: &Tensor| Ok(tensor.to_torch()?.detach().view([-1]).view_dtype(Kind::Uint8));
+    let mut parts =
+        tensors.iter().filter(|tensor| tensor.elements() > 0).map(as_bytes).collect::<Result<Vec<_>>>()?;
+    if parts.is_empty() {
+        return Ok(());
     }
+    let (packed, lengths) =
+        (tch::Tensor::cat(&parts, 0), Vec::from_iter(parts.iter().map(|part| part.numel() as i64)));
+    group.run(Operation::Broadcast { tensor: packed.shallow_clone().into_handle(), root: 0 })?;
+    parts
+        .iter_mut()
+        .zip(packed.split_with_sizes(&lengths[..], 0))
+        .for_each(|(part, theirs)| part.copy_(&theirs));
     Ok(())
 }

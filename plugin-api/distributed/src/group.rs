@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use sconce_plugin::{Collectives, DType, Error, Operation, ProcessGroup, Result, Tensor, Work};
+use sconce_plugin::{Collectives, Device, Error, Operation, ProcessGroup, Result, Tensor, Work};
 
+use crate::Backend;
 use crate::lane::Lane;
 use crate::meeting::Meeting;
 use crate::reduce::{combine, require_reducible};
@@ -25,6 +26,8 @@ pub struct Group {
     lanes: Vec<Lane>,
     /// How many subgroups of each list of ranks there have been.
     subgroups: Mutex<HashMap<Vec<usize>, usize>>,
+    /// What the accelerator gave, when first asked, for all the ranks or from one to another.
+    on_device: Mutex<HashMap<Option<[usize; 2]>, Option<Collectives>>>,
 }
 
 struct Link {
@@ -51,17 +54,81 @@ impl Group {
         let link =
             Arc::new(Link { transport, rank, size: members.len(), meeting: meeting.clone(), piece, sent });
         let lanes = (0..=2 * members.len()).map(|_| Lane::default()).collect();
-        Ok(Some(Collectives::new(Self { link, backend, name, members, lanes, subgroups: Mutex::default() })))
+        Ok(Some(Collectives::new(Self {
+            link,
+            backend,
+            name,
+            members,
+            lanes,
+            subgroups: Mutex::default(),
+            on_device: Mutex::default(),
+        })))
+    }
+
+    /// Checks an operation, counts what it sends, and says whether its tensors are on a device.
+    fn admit(&self, operation: &Operation) -> Result<bool> {
+        let (Link { rank, size, .. }, tensors) = (&*self.link, operation.tensors());
+        operation.check(*rank, *size)?;
+        let Some(first) = tensors.first() else { return Ok(false) };
+        let (len, width) = (first.elements(), first.dtype()?.size());
+        let bytes = match operation {
+            Operation::AllReduce { .. } => 2 * len * width * (size - 1) / size,
+            Operation::AllGather { .. } => len * width * (size - 1),
+            Operation::Broadcast { root, .. } if root == rank => len * width * (size - 1),
+            Operation::ReduceScatter { counts, .. } | Operation::AllToAll { input_counts: counts, .. } => {
+                (len - counts[*rank]) * width
+            }
+            Operation::Send { .. } => len * width,
+            _ => 0,
+        };
+        self.link.sent.iter().for_each(|sent| _ = sent.fetch_add(bytes as u64, Ordering::Relaxed));
+        Ok(first.device() != Device::CPU)
+    }
+
+    /// On the accelerator's own collectives if it has any, and otherwise by way of copies on the CPU.
+    fn start_on_device(&self, operation: Operation) -> Result<Work> {
+        let (Link { rank, meeting, .. }, all) = (&*self.link, Vec::from_iter(0..self.link.size));
+        // A device carries out one group's operations in turn, so each direction between two ranks needs its own.
+        let (ranks, renumbered) = match operation.clone() {
+            Operation::Send { tensor, to } => (Some([*rank, to]), Operation::Send { tensor, to: 1 }),
+            Operation::Receive { tensor, from } => {
+                (Some([from, *rank]), Operation::Receive { tensor, from: 0 })
+            }
+            other => (None, other),
+        };
+        let mut on_device = self.on_device.lock().unwrap_or_else(PoisonError::into_inner);
+        if meeting.backend != Backend::Gloo && !on_device.contains_key(&ranks) {
+            let members = ranks.map_or(all, Vec::from).into_iter().map(|rank| self.members[rank]).collect();
+            let same = Self::join(meeting, format!("{}/device{ranks:?}", self.name), members, &[])?;
+            on_device.insert(
+                ranks,
+                same.map(|same| meeting.accelerator.connect(same, meeting.watch.timeout))
+                    .transpose()?
+                    .flatten(),
+            );
+        }
+        if let Some(Some(own)) = on_device.get(&ranks) {
+            return own.start(renumbered);
+        }
+        let (accelerator, tensors) = (meeting.accelerator.clone(), operation.tensors());
+        let copies = tensors.iter().map(|tensor| accelerator.to_host(tensor)).collect::<Result<Vec<_>>>()?;
+        let written = tensors
+            .last()
+            .cloned()
+            .zip(copies.last().cloned())
+            .filter(|_| !matches!(operation, Operation::Send { .. }));
+        let (lane, perform) = self.prepare(operation.with_tensors(copies)?)?;
+        let work = lane.start(perform)?;
+        Ok(Work::new(move || {
+            work.wait()
+                .and_then(|()| written.iter().try_for_each(|(tensor, copy)| accelerator.copy(copy, tensor)))
+        }))
     }
 
     fn prepare(&self, operation: Operation) -> Result<(&Lane, impl FnOnce() -> Result<()> + Send + 'static)> {
-        let Link { rank, size, .. } = *self.link;
         let lane = match operation {
-            Operation::Send { to, .. } if to < size && to != rank => 1 + to,
-            Operation::Receive { from, .. } if from < size && from != rank => 1 + size + from,
-            Operation::Send { to: peer, .. } | Operation::Receive { from: peer, .. } => {
-                return Err(Error::failure(format!("rank {rank} of {size} has no peer {peer}")));
-            }
+            Operation::Send { to, .. } => 1 + to,
+            Operation::Receive { from, .. } => 1 + self.link.size + from,
             _ => 0,
         };
         let link = self.link.clone();
@@ -86,12 +153,22 @@ impl ProcessGroup for Group {
         self.link.sent[0].load(Ordering::Relaxed)
     }
 
+    fn has_failed(&self) -> bool {
+        self.link.meeting.watch.check().is_err()
+    }
+
     fn run(&self, operation: Operation) -> Result<()> {
+        if self.admit(&operation)? {
+            return self.start_on_device(operation)?.wait();
+        }
         let (lane, perform) = self.prepare(operation)?;
         lane.run(perform)
     }
 
     fn start(&self, operation: Operation) -> Result<Work> {
+        if self.admit(&operation)? {
+            return self.start_on_device(operation);
+        }
         let (lane, perform) = self.prepare(operation)?;
         lane.start(perform)
     }
@@ -116,17 +193,15 @@ impl Link {
         match operation {
             Operation::AllReduce { tensor, reduce } => {
                 require_reducible(tensor.dtype()?)?;
-                self.count(2 * tensor.bytes()?.len() * (size - 1) / size);
                 transport.all_reduce(&mut tensor.bytes_mut()?, tensor.dtype()?, reduce)
             }
             Operation::AllGather { input, output, counts } => {
-                let sizes = self.sizes(&output, &counts, &input)?;
-                require_len(&input, counts[*rank])?;
-                self.exchange(&vec![&*input.bytes()?; *size], &mut output.bytes_mut()?, &sizes)
+                let sizes = sizes(&output, &counts)?;
+                transport.exchange(&vec![&*input.bytes()?; *size], &mut output.bytes_mut()?, &sizes)
             }
             Operation::ReduceScatter { input, output, counts, reduce } => {
-                let (sizes, dtype) = (self.sizes(&input, &counts, &output)?, input.dtype()?);
-                require_len(&output, counts[*rank]).and(require_reducible(dtype))?;
+                let (sizes, dtype) = (sizes(&input, &counts)?, input.dtype()?);
+                require_reducible(dtype)?;
                 let (input, mut output) = (input.bytes()?, output.bytes_mut()?);
                 let (parts, longest) = (cut(&input, &sizes), sizes.iter().copied().max().unwrap_or(0));
                 // Words, so that the parts are aligned for any type.
@@ -139,77 +214,43 @@ impl Link {
                         &mut bytemuck::cast_slice_mut(&mut words)[..own.len() * size],
                         vec![own.len(); *size],
                     );
-                    self.exchange(&sends, gathered, &lens)?;
+                    transport.exchange(&sends, gathered, &lens)?;
                     combine(&mut output[own], &cut(gathered, &lens), dtype, reduce)?;
                 }
                 Ok(())
             }
             Operation::AllToAll { input, input_counts, output, output_counts } => {
-                let (sent, received) = (
-                    self.sizes(&input, &input_counts, &output)?,
-                    self.sizes(&output, &output_counts, &input)?,
-                );
-                self.exchange(&cut(&input.bytes()?, &sent), &mut output.bytes_mut()?, &received)
-            }
-            Operation::Broadcast { root, .. } if root >= *size => {
-                Err(Error::failure(format!("a group of {size} has no rank {root}")).into())
+                let (sent, received) = (sizes(&input, &input_counts)?, sizes(&output, &output_counts)?);
+                transport.exchange(&cut(&input.bytes()?, &sent), &mut output.bytes_mut()?, &received)
             }
             Operation::Broadcast { tensor, root } => {
                 let (mut sends, mut sizes) = (vec![&[][..]; *size], vec![0; *size]);
                 if root != *rank {
                     let mut bytes = tensor.bytes_mut()?;
                     sizes[root] = bytes.len();
-                    return self.exchange(&sends, &mut bytes, &sizes);
+                    return transport.exchange(&sends, &mut bytes, &sizes);
                 }
                 let bytes = tensor.bytes()?;
                 sends.fill(&bytes);
                 sends[root] = &[];
-                self.exchange(&sends, &mut [], &sizes)
+                transport.exchange(&sends, &mut [], &sizes)
             }
             Operation::Send { tensor, .. } | Operation::Receive { tensor, .. } if tensor.elements() == 0 => {
                 Ok(())
             }
-            Operation::Send { tensor, to } => {
-                self.count(tensor.bytes()?.len());
-                transport.send(&tensor.bytes()?, to)
-            }
+            Operation::Send { tensor, to } => transport.send(&tensor.bytes()?, to),
             Operation::Receive { tensor, from } => transport.receive(&mut tensor.bytes_mut()?, from),
             Operation::Barrier => {
-                self.exchange(&vec![&[0u8][..]; *size], &mut vec![0; *size], &vec![1; *size])
+                transport.exchange(&vec![&[0u8][..]; *size], &mut vec![0; *size], &vec![1; *size])
             }
             other => Err(Error::failure(format!("this group cannot carry out {other:?}")).into()),
         }
     }
-
-    fn exchange(&self, sends: &[&[u8]], output: &mut [u8], sizes: &[usize]) -> Result<(), Break> {
-        self.count(sends.iter().map(|send| send.len()).sum::<usize>() - sends[self.rank].len());
-        self.transport.exchange(sends, output, sizes)
-    }
-
-    fn count(&self, bytes: usize) {
-        self.sent.iter().for_each(|sent| _ = sent.fetch_add(bytes as u64, Ordering::Relaxed));
-    }
-
-    /// The bytes of each rank's stretch of `whole`, which must hold the same type as `other`.
-    fn sizes(&self, whole: &Tensor, counts: &[usize], other: &Tensor) -> Result<Vec<usize>> {
-        let dtype: DType = whole.dtype()?;
-        if counts.len() != self.size || other.dtype()? != dtype {
-            return Err(Error::failure(format!(
-                "{whole:?}, {other:?} and the counts {counts:?} do not suit {} ranks",
-                self.size
-            )));
-        }
-        require_len(whole, counts.iter().fold(0, |sum, count| sum.saturating_add(*count)))?;
-        Ok(counts.iter().map(|count| count * dtype.size()).collect())
-    }
 }
 
-fn require_len(tensor: &Tensor, count: usize) -> Result<()> {
-    if tensor.elements() == count {
-        Ok(())
-    } else {
-        Err(Error::failure(format!("the counts call for {count} elements, not {tensor:?}")))
-    }
+/// The bytes of each rank's stretch of `whole`.
+fn sizes(whole: &Tensor, counts: &[usize]) -> Result<Vec<usize>> {
+    whole.dtype().map(|dtype| counts.iter().map(|count| count * dtype.size()).collect())
 }
 
 fn cut<'a>(mut bytes: &'a [u8], sizes: &[usize]) -> Vec<&'a [u8]> {

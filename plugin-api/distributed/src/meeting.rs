@@ -6,7 +6,7 @@ use std::sync::{Arc, Once};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use sconce_plugin::{Error, Result, tracing};
+use sconce_plugin::{Accelerator, Error, Handle, Result, tracing};
 use sconce_torch::c10d::{Endpoint, Gloo, Store};
 
 use crate::Backend;
@@ -103,6 +103,7 @@ pub struct Meeting {
     pub node: usize,
     pub local_size: usize,
     pub backend: Backend,
+    pub accelerator: Handle<dyn Accelerator>,
     pub watch: Arc<Watch>,
     pub note_on_gloo: Once,
 }
@@ -117,7 +118,7 @@ impl Meeting {
     ) -> Result<(Box<dyn Transport>, &'static str), Break> {
         let gather = |topic: &str, mine: &str| self.gather(&format!("{group}/{topic}"), members, mine);
         let nodes = gather("node", &self.node.to_string())?;
-        if self.backend == Backend::Auto && nodes.iter().all(|node| *node == nodes[0]) {
+        if self.backend != Backend::Gloo && nodes.iter().all(|node| *node == nodes[0]) {
             let token = random_token();
             let made = (rank == 0).then(|| Segment::create(members.len(), &token));
             let offer = made

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use sconce_plugin::launcher::Placement;
-use sconce_plugin::{Collectives, Error, Launch, Operation, Result, Role, Starts, tracing};
+use sconce_plugin::{
+    Accelerator, Collectives, Device, Error, Handle, Launch, Operation, Result, Role, Starts, tracing,
+};
 use sconce_torch::c10d::Store;
 use serde::{Deserialize, Serialize};
 
@@ -23,11 +25,14 @@ const GRACE: Duration = Duration::from_secs(3);
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Backend {
-    /// Shared memory among the ranks of one machine, and otherwise Gloo.
+    /// For tensors on a device, the accelerator's own collectives. For others, shared memory among the ranks of one
+    /// machine, and otherwise Gloo.
     #[default]
     Auto,
-    /// Gloo, always.
+    /// Gloo, always. Tensors on a device go by way of the CPU.
     Gloo,
+    /// As `auto`, but it is an error unless the accelerator is a GPU.
+    Nccl,
 }
 
 /// What the process that was asked for the work does.
@@ -42,6 +47,7 @@ pub enum Caller {
 /// A strategy's processes. Its methods are those of [`Strategy`](sconce_plugin::Strategy), to be passed on.
 pub struct Processes {
     caller: Caller,
+    accelerator: Handle<dyn Accelerator>,
     devices: usize,
     backend: Backend,
     timeout: Duration,
@@ -69,9 +75,20 @@ impl Drop for Job {
 
 #[allow(missing_docs)]
 impl Processes {
-    /// For `devices` ranks on this machine. No rank waits for another for longer than `timeout`.
-    pub fn new(caller: Caller, devices: usize, backend: Backend, timeout: Duration) -> Result<Self> {
-        let outside = Placement::from_environment()?;
+    /// For a rank on each of the accelerator's devices. No rank waits for another for longer than `timeout`.
+    pub fn new(
+        caller: Caller,
+        accelerator: Handle<dyn Accelerator>,
+        backend: Backend,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (outside, devices) = (Placement::from_environment()?, accelerator.device_count()?);
+        if backend == Backend::Nccl && accelerator.device()? == Device::CPU {
+            return Err(Error::option(
+                "backend",
+                format!("NCCL is for GPUs, and the accelerator is `{}`", accelerator.name()),
+            ));
+        }
         match &outside {
             Some(Placement { size, .. }) if caller == Caller::Supervises => {
                 let fault =
@@ -93,7 +110,7 @@ impl Processes {
             }
             _ => {}
         }
-        Ok(Self { caller, devices, backend, timeout, outside, job: None })
+        Ok(Self { caller, accelerator, devices, backend, timeout, outside, job: None })
     }
 
     /// The ranks that the job has, or will have.
@@ -187,6 +204,7 @@ impl Processes {
                 node,
                 local_size,
                 backend: self.backend,
+                accelerator: self.accelerator.clone(),
                 watch,
                 note_on_gloo: Once::new(),
             }));

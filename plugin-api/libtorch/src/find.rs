@@ -79,7 +79,7 @@ fn setting(name: &str) -> Option<PathBuf> {
 }
 
 /// Asks where `torch` is without importing it, and never looks in the working folder.
-fn python_package() -> Option<PathBuf> {
+pub(crate) fn python_package() -> Option<PathBuf> {
     const SCRIPT: &str = "import sys; sys.path = [p for p in sys.path if p]\n\
                           import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])";
     let output = Command::new("python3").args(["-c", SCRIPT]).stdin(Stdio::null()).output().ok()?;

@@ -2,11 +2,13 @@
 //!
 //! A program that links `tch` calls [`link`] from its `build.rs`.
 
+mod cuda;
 mod fetch;
 mod find;
 
 use std::path::{Path, PathBuf};
 
+pub use cuda::{CUDA_LIBRARY, fetch_cuda, find_cuda, loaded};
 pub use fetch::{fetch, pip, staged};
 pub use find::{Libtorch, find, home};
 
@@ -26,6 +28,11 @@ pub fn check_platform() -> Result<()> {
         return Ok(());
     }
     Err(format!("Sconce runs on Linux with glibc, on x86-64 and aarch64; this is {OS} on {ARCH}"))
+}
+
+/// Whether `SCONCE_OFFLINE` forbids downloads.
+pub fn is_offline() -> bool {
+    std::env::var_os("SCONCE_OFFLINE").is_some_and(|value| !value.is_empty() && value != "0")
 }
 
 /// For a `build.rs`: lets the package's programs find, at run time, the libtorch that `LIBTORCH` names.

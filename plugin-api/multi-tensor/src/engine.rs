@@ -2,14 +2,14 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use sconce_plugin::{Accelerator, Error, Handle, Result, Tensor, Writer, options};
+use sconce_plugin::{Ability, Accelerator, Error, Handle, Result, Tensor, Writer, options};
 
 use crate::floats::{BLOCK, Float, sum_of_squares};
 use crate::packed::Packed;
 use crate::plan::{self, Chunk};
 use crate::rule::apply;
 use crate::simd::Detected;
-use crate::{Rule, Simd};
+use crate::{Rule, Simd, device};
 
 /// One parameter's part in an update. All but the state may have 16 bits; the maths is in `float32`.
 pub struct Job<'a, R, const STATES: usize> {
@@ -32,13 +32,18 @@ pub struct Engine {
     simd: Detected,
     threads: Box<dyn Fn() -> Result<usize> + Send + Sync>,
     parallel_for: Box<ParallelFor>,
+    device: Option<Handle<dyn Accelerator>>,
 }
 
 impl Engine {
-    /// An engine on the accelerator's threads. Fails, at the option `simd`, if the CPU lacks `simd`.
+    /// An engine on the accelerator's threads, or on its device if it launches kernels. Fails, at the option `simd`, if the CPU lacks `simd`.
     pub fn new(simd: Simd, accelerator: Handle<dyn Accelerator>) -> Result<Self> {
-        let pool = accelerator.clone();
+        let (pool, device) = (
+            accelerator.clone(),
+            accelerator.abilities()?.contains(&Ability::LaunchesKernels).then(|| accelerator.clone()),
+        );
         Self::on_pool(simd, move || accelerator.threads(), move |count, task| pool.parallel_for(count, task))
+            .map(|engine| Self { device, ..engine })
     }
 
     /// An engine on any pool, for an accelerator's own use.
@@ -52,7 +57,12 @@ impl Engine {
             Error::option("simd", format!("this CPU has no {}", simd.name()))
                 .with_help(format!("it has {}", options::list(&names)))
         })?;
-        Ok(Self { simd, threads: Box::new(threads), parallel_for: Box::new(parallel_for) })
+        Ok(Self { simd, threads: Box::new(threads), parallel_for: Box::new(parallel_for), device: None })
+    }
+
+    /// Whether its updates and sums are kernels, which take only contiguous tensors.
+    pub fn launches(&self) -> bool {
+        self.device.is_some()
     }
 
     /// The instructions in use.
@@ -77,6 +87,8 @@ impl Engine {
         };
         if !jobs.iter().all(fits) {
             return Err(Error::failure("a gradient or a state differs in size from its parameter"));
+        } else if let Some(accelerator) = &self.device {
+            return device::update(accelerator, jobs);
         }
         let weights = Packed::new(jobs.iter().map(|job| job.weight))?;
         let gradients = Packed::new(jobs.iter().map(|job| job.gradient))?;
@@ -154,6 +166,9 @@ impl Engine {
 
     /// The sum of the squares of each tensor's elements.
     pub fn sums_of_squares(&self, tensors: &[Tensor]) -> Result<Vec<f64>> {
+        if let Some(accelerator) = &self.device {
+            return device::sums_of_squares(accelerator, tensors);
+        }
         let packed = Packed::new(tensors)?;
         let (values, chunks) = (packed.read()?, plan::chunks(packed.lengths()));
         let mut sums = vec![0.0; chunks.len()];

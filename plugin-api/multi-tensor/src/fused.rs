@@ -112,7 +112,7 @@ pub struct Pass<'a> {
     engine: &'a Engine,
     accelerator: &'a Handle<dyn Accelerator>,
     ranks: Option<&'a Collectives>,
-    members: Vec<(&'a mut Slot, &'a Parameter, &'a Tensor)>,
+    members: Vec<(&'a mut Slot, &'a Parameter, Tensor)>,
 }
 
 impl Pass<'_> {
@@ -138,7 +138,7 @@ impl Pass<'_> {
 
     /// The norm of each gradient, before its factor.
     pub fn gradient_norms(&self) -> Result<Vec<f64>> {
-        let gradients: Vec<_> = self.members.iter().map(|(.., gradient)| (*gradient).clone()).collect();
+        let gradients: Vec<_> = self.members.iter().map(|(.., gradient)| gradient.clone()).collect();
         let sums = self.engine.sums_of_squares(&gradients)?.into_iter().map(|sum| [sum]);
         self.norms(sums.collect()).map(Vec::into_flattened)
     }
@@ -198,9 +198,9 @@ impl<M: Method> Optimizer for Fused<M> {
         }
         let slot = |parameter: &Parameter| {
             let (name, value) = (parameter.name(), parameter.value());
-            if Float::of(value).is_err() || value.device() != Device::CPU {
+            if Float::of(value).is_err() || (value.device() != Device::CPU && !self.engine.launches()) {
                 return Err(Error::input(format!(
-                    "the optimizer updates floats of 16 or 32 bits on the CPU, but `{name}` is {value:?}"
+                    "the optimizer updates floats of 16 or 32 bits, on the CPU or by kernels, but `{name}` is {value:?}"
                 )));
             }
             let group = groups.iter().position(|pattern| pattern.matches(name));
@@ -229,6 +229,13 @@ impl<M: Method> Optimizer for Fused<M> {
         for (slot, parameter) in self.slots.iter_mut().zip(update.parameters) {
             let Some(gradient) = parameter.gradient() else { continue };
             (slot.steps, slot.lr, slot.gradient_factor) = (slot.steps + 1, update.lr, update.gradient_factor);
+            let mut gradient = gradient.clone();
+            if self.engine.launches()
+                && (!gradient.is_contiguous() || gradient.device() != parameter.value().device())
+            {
+                let copy = self.accelerator.zeros(&slot.shape, gradient.dtype()?)?;
+                gradient = self.accelerator.copy(&gradient, &copy).map(|()| copy)?;
+            }
             members.push((slot, parameter, gradient));
         }
         self.method.step(&mut Pass {
@@ -240,7 +247,10 @@ impl<M: Method> Optimizer for Fused<M> {
     }
 
     fn describe(&self) -> Description {
-        self.method.describe().with("simd", self.engine.simd().name())
+        match self.engine.launches() {
+            true => self.method.describe().with("kernel", "on the device"),
+            false => self.method.describe().with("simd", self.engine.simd().name()),
+        }
     }
 
     fn state(&mut self) -> Result<Option<State>> {

@@ -7,6 +7,15 @@ pub trait Rule<const STATES: usize>: Copy + Send {
     /// Whether [`measure`](Self::measure) is called. Such a rule leaves the weight to a later pass.
     const MEASURES: bool = false;
 
+    /// The same maths for a device: CUDA statements that change `weight` and `state[..]` and set any `measured[..]`,
+    /// given `gradient` and the [`constants`](Self::constants). Without them the rule runs only on the CPU.
+    const SOURCE: &'static str = "";
+
+    /// The numbers that the source uses, by name. [`constants!`](crate::constants) writes it.
+    fn constants(&self) -> Vec<(&'static str, f32)> {
+        Vec::new()
+    }
+
     /// Changes the weight and its state.
     fn apply(&self, weight: &mut f32, gradient: f32, state: &mut [f32; STATES]);
 
@@ -16,6 +25,16 @@ pub trait Rule<const STATES: usize>: Copy + Send {
         let _ = (weight, state);
         [0.0; 2]
     }
+}
+
+/// In an implementation of [`Rule`], hands these fields to its source under their own names.
+#[macro_export]
+macro_rules! constants {
+    ($($field:ident),*) => {
+        fn constants(&self) -> Vec<(&'static str, f32)> {
+            vec![$((stringify!($field), self.$field)),*]
+        }
+    };
 }
 
 /// Works on copies of fixed size, which the compiler keeps in registers and knows not to overlap.

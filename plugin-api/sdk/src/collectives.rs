@@ -45,6 +45,52 @@ pub enum Operation {
 const REDUCES: [Reduce; 3] = [Reduce::Sum, Reduce::Min, Reduce::Max];
 
 impl Operation {
+    /// None, its one tensor, or its input and then its output.
+    pub fn tensors(&self) -> Vec<Tensor> {
+        wrap_vec(self.clone().into_abi().tensors)
+    }
+
+    /// The same operation on other tensors, given as [`tensors`](Self::tensors) lists them.
+    pub fn with_tensors(&self, tensors: Vec<Tensor>) -> Result<Self> {
+        Self::from_abi(abi::Operation { tensors: raw_vec(tensors), ..self.clone().into_abi() })
+    }
+
+    /// Fails unless its tensors, its counts and its peer suit this `rank` of a group of `size`.
+    pub fn check(&self, rank: usize, size: usize) -> Result<()> {
+        let fills = |tensor: &Tensor, counts: &[usize]| {
+            if counts.len() != size {
+                return Err(Error::failure(format!("the counts {counts:?} do not suit {size} ranks")));
+            }
+            holds(tensor, counts.iter().fold(0, |sum, count| sum.saturating_add(*count)))
+        };
+        let tensors = self.tensors();
+        if let Some(odd) = tensors.iter().find(|tensor| !tensor.is_contiguous()) {
+            return Err(Error::failure(format!("{odd:?} is not contiguous")));
+        } else if let [input, output] = &tensors[..]
+            && input.dtype()? != output.dtype()?
+        {
+            return Err(Error::failure(format!("{input:?} and {output:?} do not suit each other")));
+        }
+        match self {
+            Self::AllGather { input: own, output: whole, counts }
+            | Self::ReduceScatter { input: whole, output: own, counts, .. } => {
+                fills(whole, counts).and_then(|()| holds(own, counts[rank]))
+            }
+            Self::AllToAll { input, input_counts, output, output_counts } => {
+                fills(input, input_counts).and(fills(output, output_counts))
+            }
+            Self::Broadcast { root, .. } if *root >= size => {
+                Err(Error::failure(format!("a group of {size} has no rank {root}")))
+            }
+            Self::Send { to: peer, .. } | Self::Receive { from: peer, .. }
+                if *peer >= size || *peer == rank =>
+            {
+                Err(Error::failure(format!("rank {rank} of {size} has no peer {peer}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn into_abi(self) -> abi::Operation {
         let (code, tensors, counts, argument) = match self {
             Self::AllReduce { tensor, reduce } => (0, vec![tensor], vec![], reduce as usize),
@@ -86,13 +132,24 @@ impl Operation {
     }
 }
 
+fn holds(tensor: &Tensor, count: usize) -> Result<()> {
+    if tensor.elements() == count {
+        Ok(())
+    } else {
+        Err(Error::failure(format!("the counts call for {count} elements, not {tensor:?}")))
+    }
+}
+
 /// What carries out a group's operations. The methods mean what those of [`Collectives`] do.
 #[allow(missing_docs)]
 pub trait ProcessGroup: Send + Sync + 'static {
     fn rank(&self) -> usize;
     fn size(&self) -> usize;
     fn backend(&self) -> &str;
-    fn bytes_sent(&self) -> u64;
+    fn bytes_sent(&self) -> u64 {
+        0
+    }
+    fn has_failed(&self) -> bool;
     fn run(&self, operation: Operation) -> Result<()>;
     fn start(&self, operation: Operation) -> Result<Work>;
     fn subgroup(&self, ranks: &[usize]) -> Result<Option<Collectives>>;
@@ -126,6 +183,11 @@ impl Collectives {
     /// What this rank has sent to others, in this group and its subgroups. An all-reduce counts as a ring's would.
     pub fn bytes_sent(&self) -> u64 {
         self.0.bytes_sent()
+    }
+
+    /// Whether the job is known to have failed, on any rank. It does not wait.
+    pub fn has_failed(&self) -> bool {
+        self.0.has_failed()
     }
 
     /// Carries out an operation, after those that were started before it.
@@ -188,6 +250,10 @@ impl<G: ProcessGroup> abi::Collectives for Exported<G> {
 
     fn bytes_sent(&self) -> u64 {
         self.0.bytes_sent()
+    }
+
+    fn has_failed(&self) -> bool {
+        self.0.has_failed()
     }
 
     fn run(&self, operation: abi::Operation) -> Outcome<()> {

@@ -32,6 +32,7 @@ pub struct Facts {
     pub run_folder: Option<PathBuf>,
     pub autocast: Option<DType>,
     pub sync_batchnorm: bool,
+    pub is_fetching: bool,
 }
 
 /// What the host knew of the run when it made a component.
@@ -92,6 +93,11 @@ impl Context {
     /// `trainer.sync_batchnorm`.
     pub fn syncs_batchnorm(&self) -> bool {
         self.facts.sync_batchnorm
+    }
+
+    /// Whether `sconce fetch` is making the component, only so that it downloads what it needs.
+    pub fn is_fetching(&self) -> bool {
+        self.facts.is_fetching
     }
 
     /// The run's accelerator.

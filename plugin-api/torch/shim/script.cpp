@@ -40,9 +40,9 @@ void flatten(const c10::IValue &value, const std::string &name, void *closure, T
 
 extern "C" {
 
-char *sconce_script_load(const char *path, Module **out, bool *is_traced) {
+char *sconce_script_load(const char *path, int gpu, Module **out, bool *is_traced) {
   return guarded([&] {
-    auto module = std::make_unique<Module>(torch::jit::load(path, at::Device(at::kCPU)));
+    auto module = std::make_unique<Module>(torch::jit::load(path, gpu < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, gpu)));
     // Tracing leaves its inputs in the file, unless told not to. It also turns `training` into a constant.
     auto graph = module->get_method("forward").graph()->copy();
     torch::jit::Inline(*graph);

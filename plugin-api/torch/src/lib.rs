@@ -7,6 +7,7 @@ pub mod autocast;
 pub mod c10d;
 mod convert;
 pub mod cpu;
+pub mod cuda;
 mod function;
 mod network;
 pub mod overrides;

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr;
 
-use sconce_plugin::Result;
+use sconce_plugin::{Device, Result};
 use tch::Tensor;
 
 use crate::shim::check;
@@ -16,7 +16,12 @@ type Take = unsafe extern "C" fn(*mut c_void, *const c_char, *mut c_void, bool);
 type Taken = Vec<(String, Option<Tensor>, bool)>;
 
 unsafe extern "C" {
-    fn sconce_script_load(path: *const c_char, out: *mut *mut c_void, is_traced: *mut bool) -> *mut c_char;
+    fn sconce_script_load(
+        path: *const c_char,
+        gpu: i32,
+        out: *mut *mut c_void,
+        is_traced: *mut bool,
+    ) -> *mut c_char;
     fn sconce_script_allow_single_rows(module: *mut c_void) -> *mut c_char;
     fn sconce_script_free(module: *mut c_void);
     fn sconce_script_tensors(module: *const c_void, closure: *mut c_void, take: Take) -> *mut c_char;
@@ -58,7 +63,7 @@ fn collect(call: impl FnOnce(*mut c_void, Take) -> *mut c_char) -> Result<Taken>
     unsafe { check(call(ptr::from_mut(&mut taken).cast(), take)) }.map(|()| taken)
 }
 
-/// A TorchScript module on the CPU. It is code, and can do whatever the process can.
+/// A TorchScript module. It is code, and can do whatever the process can.
 pub struct Script {
     module: *mut c_void,
     is_traced: bool,
@@ -75,12 +80,19 @@ impl Drop for Script {
 }
 
 impl Script {
-    /// Reads a file.
-    pub fn load(path: &Path) -> Result<Self> {
+    /// Reads a file onto a device, constants and all.
+    pub fn load(path: &Path, device: Device) -> Result<Self> {
         let (path, mut module, mut is_traced) =
             (CString::new(path.as_os_str().as_bytes())?, ptr::null_mut(), false);
         // SAFETY: all three pointers are to locals.
-        unsafe { check(sconce_script_load(path.as_ptr(), &mut module, &mut is_traced))? };
+        unsafe {
+            check(sconce_script_load(
+                path.as_ptr(),
+                if device == Device::CPU { -1 } else { device.index() },
+                &mut module,
+                &mut is_traced,
+            ))?
+        };
         Ok(Self { module, is_traced })
     }
 

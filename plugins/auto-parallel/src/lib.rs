@@ -41,8 +41,7 @@ impl Component for AutoParallel {
     fn new(options: Options, context: &Context) -> Result<Self> {
         options.check()?;
         let timeout = Duration::from_secs_f64(options.timeout);
-        let processes =
-            Processes::new(Caller::IsRank, context.accelerator()?.device_count()?, options.backend, timeout)?;
+        let processes = Processes::new(Caller::IsRank, context.accelerator()?, options.backend, timeout)?;
         Ok(Self {
             options,
             context: context.clone(),

@@ -42,7 +42,7 @@ pub struct Options {
     pub memory_limit: Option<Bytes>,
     /// For `sconce check`: plan for machines that are only described.
     pub cluster: Option<Cluster>,
-    /// What carries data between ranks. `auto` is shared memory within one machine, and otherwise Gloo.
+    /// What carries data between ranks. `auto` is NCCL for GPUs, shared memory within one machine, and otherwise Gloo.
     pub backend: Backend,
     /// The seconds for which a rank may keep the others waiting.
     pub timeout: f64,
@@ -166,8 +166,10 @@ impl Options {
 
     /// The ranks along data, tensor and pipeline, unless the planner is to choose them.
     pub fn mesh(&self, ranks: usize) -> Result<Option<[usize; 3]>> {
-        let Some(MeshOptions { data, tensor, pipeline }) = self.mesh else {
-            return Ok((self.shard.is_some() || self.shard_within.is_some()).then_some([ranks, 1, 1]));
+        let (data, tensor, pipeline) = match self.mesh {
+            Some(MeshOptions { data, tensor, pipeline }) => (data, tensor, pipeline),
+            None if self.shard.is_some() || self.shard_within.is_some() => (None, None, None),
+            None => return Ok(None),
         };
         let [tensor, pipeline] = [tensor, pipeline].map(|side| side.map_or(1, NonZeroUsize::get));
         let data = data.map_or((ranks / tensor / pipeline).max(1), NonZeroUsize::get);

@@ -1,6 +1,6 @@
 //! Adam's update of one element (Kingma and Ba, 2015; Loshchilov and Hutter, 2019).
 
-use sconce_multi_tensor::Rule;
+use sconce_multi_tensor::{Rule, constants};
 
 use super::options::{Options, Settings};
 
@@ -57,6 +57,25 @@ impl Adam {
 }
 
 impl Rule<2> for Adam {
+    const SOURCE: &str = "
+        const float whole = gradient * gradient_factor + l2 * weight;
+        state[0] += (whole - state[0]) * one_minus_beta1;
+        state[1] = state[1] * beta2 + one_minus_beta2 * whole * whole;
+        state[STATES - 1] = STATES == 3 ? fmaxf(state[STATES - 1], state[1]) : state[1];
+        weight = weight * shrink - step_size * state[0] / (sqrtf(state[STATES - 1]) * root_correction + eps);";
+
+    constants!(
+        gradient_factor,
+        l2,
+        shrink,
+        one_minus_beta1,
+        beta2,
+        one_minus_beta2,
+        eps,
+        step_size,
+        root_correction
+    );
+
     #[inline(always)]
     fn apply(&self, weight: &mut f32, gradient: f32, [mean, square]: &mut [f32; 2]) {
         self.track(*weight, gradient, mean, square);
@@ -66,6 +85,12 @@ impl Rule<2> for Adam {
 
 /// AMSGrad.
 impl Rule<3> for Adam {
+    const SOURCE: &str = <Self as Rule<2>>::SOURCE;
+
+    fn constants(&self) -> Vec<(&'static str, f32)> {
+        Rule::<2>::constants(self)
+    }
+
     #[inline(always)]
     fn apply(&self, weight: &mut f32, gradient: f32, [mean, square, largest]: &mut [f32; 3]) {
         self.track(*weight, gradient, mean, square);

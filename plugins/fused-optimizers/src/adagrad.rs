@@ -1,7 +1,7 @@
 //! Adagrad (Duchi, Hazan and Singer, 2011), as `torch.optim.Adagrad` has it.
 
 use schemars::JsonSchema;
-use sconce_multi_tensor::{Group, Method, Pass, Rule, Simd, Slot};
+use sconce_multi_tensor::{Group, Method, Pass, Rule, Simd, Slot, constants};
 use sconce_plugin::Result;
 use sconce_plugin::options::{Pattern, require};
 use serde::Deserialize;
@@ -93,6 +93,13 @@ struct Adagrad {
 }
 
 impl Rule<1> for Adagrad {
+    const SOURCE: &str = "
+        const float whole = gradient * factor + l2 * weight;
+        state[0] += start + whole * whole;
+        weight = weight * shrink - lr * whole / (sqrtf(state[0]) + eps);";
+
+    constants!(factor, lr, l2, shrink, eps, start);
+
     #[inline(always)]
     fn apply(&self, weight: &mut f32, gradient: f32, [sum]: &mut [f32; 1]) {
         let gradient = gradient * self.factor + self.l2 * *weight;

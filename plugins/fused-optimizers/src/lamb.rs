@@ -1,7 +1,7 @@
 //! LAMB (You et al., 2020): Adam, with the step of each tensor scaled to the size of its weights.
 
 use schemars::JsonSchema;
-use sconce_multi_tensor::{Group, Method, Pass, Rule, Simd, Slot};
+use sconce_multi_tensor::{Group, Method, Pass, Rule, Simd, Slot, constants};
 use sconce_plugin::Result;
 use sconce_plugin::options::Pattern;
 use serde::Deserialize;
@@ -78,14 +78,18 @@ impl Method for Options {
 
 impl Options {
     fn track(&self, slot: &Slot) -> Track {
+        let [of_mean, of_square] = self.betas.map(|beta| (1.0 - beta) as f32);
+        let [mean_scale, square_scale] =
+            self.betas.map(|beta| correction(self.bias_correction, beta, slot.steps).recip() as f32);
+        let decay = Group::settings(&self.groups, slot, self.lr, self.weight_decay).1 as f32;
         Track {
             factor: slot.gradient_factor as f32,
-            intakes: self.betas.map(|beta| (1.0 - beta) as f32),
-            corrections: self
-                .betas
-                .map(|beta| correction(self.bias_correction, beta, slot.steps).recip() as f32),
+            of_mean,
+            of_square,
+            mean_scale,
+            square_scale,
             eps: self.eps as f32,
-            decay: Group::settings(&self.groups, slot, self.lr, self.weight_decay).1 as f32,
+            decay,
         }
     }
 }
@@ -94,28 +98,37 @@ impl Options {
 #[derive(Clone, Copy)]
 struct Track {
     factor: f32,
-    intakes: [f32; 2],
-    corrections: [f32; 2],
+    of_mean: f32,
+    of_square: f32,
+    mean_scale: f32,
+    square_scale: f32,
     eps: f32,
     decay: f32,
 }
 
 impl Rule<2> for Track {
     const MEASURES: bool = true;
+    const SOURCE: &str = "
+        const float whole = gradient * factor;
+        state[0] += (whole - state[0]) * of_mean;
+        state[1] += (whole * whole - state[1]) * of_square;
+        measured[0] = weight;
+        measured[1] = state[0] * mean_scale / (sqrtf(state[1] * square_scale) + eps) + decay * weight;";
+
+    constants!(factor, of_mean, of_square, mean_scale, square_scale, eps, decay);
 
     #[inline(always)]
     fn apply(&self, _: &mut f32, gradient: f32, [mean, square]: &mut [f32; 2]) {
         let gradient = gradient * self.factor;
-        *mean += (gradient - *mean) * self.intakes[0];
-        *square += (gradient * gradient - *square) * self.intakes[1];
+        *mean += (gradient - *mean) * self.of_mean;
+        *square += (gradient * gradient - *square) * self.of_square;
     }
 
     #[inline(always)]
     fn measure(&self, weight: f32, [mean, square]: [f32; 2]) -> [f32; 2] {
         [
             weight,
-            mean * self.corrections[0] / ((square * self.corrections[1]).sqrt() + self.eps)
-                + self.decay * weight,
+            mean * self.mean_scale / ((square * self.square_scale).sqrt() + self.eps) + self.decay * weight,
         ]
     }
 }
@@ -128,6 +141,13 @@ struct Descend {
 }
 
 impl Rule<2> for Descend {
+    const SOURCE: &str =
+        "weight -= lr * (state[0] * mean_scale / (sqrtf(state[1] * square_scale) + eps) + decay * weight);";
+
+    fn constants(&self) -> Vec<(&'static str, f32)> {
+        [self.track.constants(), vec![("lr", self.lr)]].concat()
+    }
+
     #[inline(always)]
     fn apply(&self, weight: &mut f32, _: f32, state: &mut [f32; 2]) {
         *weight -= self.lr * self.track.measure(*weight, *state)[1];

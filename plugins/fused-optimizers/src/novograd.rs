@@ -1,7 +1,7 @@
 //! NovoGrad (Ginsburg et al., 2019): momentum over gradients that are normalised tensor by tensor.
 
 use schemars::JsonSchema;
-use sconce_multi_tensor::{Group, Method, Pass, Rule, Simd, Slot};
+use sconce_multi_tensor::{Group, Method, Pass, Rule, Simd, Slot, constants};
 use sconce_plugin::Result;
 use sconce_plugin::options::Pattern;
 use serde::Deserialize;
@@ -85,6 +85,12 @@ struct NovoGrad {
 }
 
 impl Rule<1> for NovoGrad {
+    const SOURCE: &str = "
+        state[0] = beta1 * state[0] + of_gradient * gradient + of_weight * weight;
+        weight -= lr * state[0];";
+
+    constants!(of_gradient, of_weight, beta1, lr);
+
     #[inline(always)]
     fn apply(&self, weight: &mut f32, gradient: f32, [momentum]: &mut [f32; 1]) {
         *momentum = self.beta1 * *momentum + self.of_gradient * gradient + self.of_weight * *weight;

@@ -1,7 +1,7 @@
 //! Stochastic gradient descent, as `torch.optim.SGD` has it.
 
 use schemars::JsonSchema;
-use sconce_multi_tensor::{Group, Method, Pass, Rule, Simd, Slot};
+use sconce_multi_tensor::{Group, Method, Pass, Rule, Simd, Slot, constants};
 use sconce_plugin::Result;
 use sconce_plugin::options::{Pattern, require};
 use serde::Deserialize;
@@ -95,6 +95,10 @@ struct Sgd {
 }
 
 impl Rule<0> for Sgd {
+    const SOURCE: &str = "weight -= lr * (gradient * factor + decay * weight);";
+
+    constants!(factor, lr, decay);
+
     #[inline(always)]
     fn apply(&self, weight: &mut f32, gradient: f32, _: &mut [f32; 0]) {
         *weight -= self.lr * (gradient * self.factor + self.decay * *weight);
@@ -102,6 +106,13 @@ impl Rule<0> for Sgd {
 }
 
 impl Rule<1> for Sgd {
+    const SOURCE: &str = "
+        const float whole = gradient * factor + decay * weight;
+        state[0] = state[0] * momentum + intake * whole;
+        weight -= lr * (of_gradient * whole + of_velocity * state[0]);";
+
+    constants!(factor, lr, decay, momentum, intake, of_gradient, of_velocity);
+
     #[inline(always)]
     fn apply(&self, weight: &mut f32, gradient: f32, [velocity]: &mut [f32; 1]) {
         let gradient = gradient * self.factor + self.decay * *weight;

@@ -109,7 +109,13 @@ impl DataModule for Text {
     }
 
     fn restore(&mut self, state: State) -> Result<()> {
-        Tokenizer::from_state(&state).map(|tokenizer| self.tokenizer = Some(tokenizer))
+        let tokenizer = self.tokenizer.insert(Tokenizer::from_state(&state)?);
+        if matches!(tokenizer, Tokenizer::Characters(_)) != (&*self.options.tokenizer == options::CHARACTERS)
+        {
+            let fault = "a run keeps the tokenizer that it was trained with, and this is another";
+            return Err(Error::option("tokenizer", fault));
+        }
+        Ok(())
     }
 }
 

@@ -34,6 +34,8 @@ struct TorchScript {
     forward: Arguments,
     own_loss: Option<Arguments>,
     scorer: Scorer,
+    /// Whether a number that `forward` returns with no name may be just a part of the loss.
+    doubts_bare_loss: bool,
     /// In a batch of nodes, the tensor that says which rows are the examples.
     index: Option<String>,
 }
@@ -53,7 +55,7 @@ impl Component for TorchScript {
         let (path, schema) = (&*options.path, context.schema()?);
         let unreadable = |why: &dyn std::fmt::Display| Error::reading(path, why).at_option("path");
         std::fs::File::open(path).map_err(|cause| unreadable(&cause))?;
-        let mut script = Script::load(path).map_err(|error| {
+        let mut script = Script::load(path, context.accelerator()?.device()?).map_err(|error| {
             unreadable(&error.message().trim().lines().next().unwrap_or_default())
                 .with_help("it must come from `torch.jit.script(module).save(path)`, not from `torch.save` or `torch.export`")
         })?;
@@ -81,7 +83,16 @@ impl Component for TorchScript {
             (name, tensor.shallow_clone(), is_parameter && tensor.requires_grad())
         });
         let (variables, scorer) = (Variables::new(tensors), Scorer::new(options.loss, &schema.task)?);
-        Ok(Self { script, variables, forward, own_loss: own_loss.transpose()?, scorer, index })
+        let doubts_bare_loss = options.loss == LossName::Auto && own_loss.is_none() && !forward.takes("y");
+        Ok(Self {
+            script,
+            variables,
+            forward,
+            own_loss: own_loss.transpose()?,
+            scorer,
+            doubts_bare_loss,
+            index,
+        })
     }
 }
 
@@ -91,6 +102,10 @@ impl TorchScript {
         let loss = tensors
             .iter()
             .position(|(name, tensor)| name == "loss" || (name.is_empty() && tensor.dim() == 0));
+        if self.doubts_bare_loss && tensors.len() > 1 && loss.is_some_and(|at| tensors[at].0.is_empty()) {
+            return Err(Error::input("`forward` returns a single number beside its output, but is not given `y`")
+                .with_help("set `model.loss` to `own` if that is the whole loss, or to a named loss to leave it out; to add it to one, write a method `loss(self, x, y)`"));
+        }
         let loss = loss.map(|at| tensors.remove(at).1);
         if let Some(name) = &self.index {
             let (index, nodes) =

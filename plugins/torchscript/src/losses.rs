@@ -67,8 +67,13 @@ impl Scorer {
             _ => vec![rows, width],
         };
         if shape != expected {
+            let last = match self.task {
+                Task::NextToken { .. } => ", since the vocabulary is that large",
+                Task::Classification { .. } => ", with a score for each class",
+                _ => "",
+            };
             return Err(Error::input(format!(
-                "the module returns {shape:?}, and this batch calls for {expected:?}"
+                "the module returns {shape:?}, and this batch calls for {expected:?}{last}"
             )));
         }
         Ok((head, output.shallow_clone()))

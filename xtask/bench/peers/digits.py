@@ -67,6 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--steps-only", action="store_true")
+    parser.add_argument("--accelerator", default="cpu")
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--batch", type=int, default=BATCH)
     parser.add_argument("--hidden", type=int, nargs="+", default=[128])
@@ -86,7 +87,7 @@ def main() -> None:
     batches = loader(x[own], y[own], shuffle=True, batch=arguments.batch // arguments.devices)
     model = Classifier(arguments.epochs * len(batches), arguments.hidden)
     trainer = lightning.Trainer(
-        accelerator="cpu",
+        accelerator=arguments.accelerator,
         devices=arguments.devices,
         strategy="ddp" if arguments.devices > 1 else "auto",
         use_distributed_sampler=False,

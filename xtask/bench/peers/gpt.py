@@ -32,9 +32,11 @@ class Layer(nn.Module):
 
 
 class Gpt(nn.Module):
-    def __init__(self, layers: int, heads: int, width: int, context: int) -> None:
+    def __init__(
+        self, layers: int, heads: int, width: int, context: int, vocabulary: int = VOCABULARY
+    ) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, width)
+        self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(context, width)
         self.layers = nn.Sequential(*(Layer(width, heads) for _ in range(layers)))
         self.norm = nn.LayerNorm(width, bias=False)
@@ -54,33 +56,38 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, required=True)
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--sizes", type=int, nargs=4, default=[4, 4, 128, CONTEXT])
     arguments = parser.parse_args()
+    device, (layers, heads, width, context) = arguments.device, arguments.sizes
     torch.manual_seed(0)
 
-    with open("text.txt") as file:
+    with open("text.txt", encoding="utf-8") as file:
         text = file.read()
     codes = {character: code for code, character in enumerate(sorted(set(text)))}
-    tokens = torch.tensor([codes[character] for character in text])
-    model = Gpt(4, 4, 128, CONTEXT)
+    tokens = torch.tensor([codes[character] for character in text], device=device)
+    model = Gpt(layers, heads, width, context, len(codes)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.99), weight_decay=0.1, fused=True)
     forward = torch.compile(model) if arguments.compile else model
 
-    def step() -> float:
-        windows = tokens[torch.randint(len(tokens) - CONTEXT, (BATCH, 1)) + torch.arange(CONTEXT + 1)]
-        with torch.autocast("cpu", torch.bfloat16, enabled=arguments.bf16):
+    def step() -> None:
+        starts = torch.randint(len(tokens) - context, (BATCH, 1), device=device)
+        windows = tokens[starts + torch.arange(context + 1, device=device)]
+        with torch.autocast(device, torch.bfloat16, enabled=arguments.bf16):
             loss = forward(windows[:, :-1].contiguous(), windows[:, 1:].contiguous())
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        return float(loss.detach())
 
     for _ in range(3):
         step()
+    tokens[0].item()
     start, steps = time.perf_counter(), 0
     while time.perf_counter() - start < arguments.seconds:
         step()
         steps += 1
+    tokens[0].item()
     print(json.dumps({"steps_per_second": steps / (time.perf_counter() - start)}))
 
 

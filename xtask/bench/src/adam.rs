@@ -18,7 +18,7 @@ pub fn adam(bench: &Bench) -> Result<()> {
         let costs = medians(3, || {
             let ours = Fixed::new(count, size).fit(bench, steps, &settings)?.seconds.optimizer;
             let theirs =
-                bench.peer(&format!("adamw.py {count} {size} {steps} {clip}"))?.number("/seconds")?;
+                bench.peer(&format!("adamw.py {count} {size} {steps} {clip} cpu"))?.number("/seconds")?;
             Ok([ours, theirs].map(|seconds| seconds * 1e3 / steps as f64))
         })?;
         report(work, costs, "ms", "PyTorch", Target::Faster(target));

@@ -1,20 +1,40 @@
 //! A model whose gradients cost nothing, so that the trainer's times are those of the optimizer and the disk.
 
+use std::sync::mpsc::{Sender, channel};
+use std::time::Instant;
+
 use sconce::plugin::{Batch, Declaration, Init, Loss, Model, Parameter};
 use sconce::{Config, Loader, Loaders, Result, Summary, Tensor, Tensors, Trainer};
-use sconce_torch::IntoHandle;
 use sconce_torch::tch::{self, Device, Kind};
+use sconce_torch::{IntoHandle, ToTorch};
 
 use crate::measure::Bench;
 
+const WARM_UP: usize = 5;
+
 pub struct Fixed {
     gradients: Vec<Tensor>,
+    step: usize,
+    /// The steps at whose start it waits for the device, and tells the time.
+    marks: Option<([usize; 2], Sender<Instant>)>,
 }
 
 impl Fixed {
     pub fn new(count: usize, size: usize) -> Self {
         let gradient = |_| tch::Tensor::randn([size as i64], (Kind::Float, Device::Cpu)).into_handle();
-        Self { gradients: (0..count).map(gradient).collect() }
+        Self { gradients: (0..count).map(gradient).collect(), step: 0, marks: None }
+    }
+
+    /// What a whole step takes, after a warm-up, on a device that runs behind the trainer.
+    pub fn step_seconds(self, bench: &Bench, steps: usize, settings: &str) -> Result<f64> {
+        let (clock, times) = channel();
+        Self { marks: Some(([WARM_UP, WARM_UP + steps], clock)), ..self }.fit(
+            bench,
+            WARM_UP + steps,
+            settings,
+        )?;
+        let start = times.try_recv()?;
+        Ok((times.try_recv()? - start).as_secs_f64() / steps as f64)
     }
 
     /// Trains for one epoch of `steps`. `settings` are the lines of `[trainer]`, and any later sections.
@@ -36,7 +56,10 @@ impl Model for Fixed {
         self.gradients.iter().enumerate().map(declare).collect()
     }
 
-    fn bind(&mut self, _: &[Parameter]) -> Result<()> {
+    fn bind(&mut self, parameters: &[Parameter]) -> Result<()> {
+        for (gradient, parameter) in self.gradients.iter_mut().zip(parameters) {
+            *gradient = gradient.to_torch()?.to_device(parameter.value().to_torch()?.device()).into_handle();
+        }
         Ok(())
     }
 
@@ -57,6 +80,11 @@ impl Model for Fixed {
     }
 
     fn take_gradients(&mut self) -> Result<Vec<Option<Tensor>>> {
+        self.step += 1;
+        if let Some((_, clock)) = self.marks.as_ref().filter(|(steps, _)| steps.contains(&self.step)) {
+            self.gradients[0].to_torch()?.double_value(&[0]);
+            clock.send(Instant::now())?;
+        }
         Ok(self.gradients.iter().cloned().map(Some).collect())
     }
 }

@@ -4,6 +4,7 @@ mod adam;
 mod bare_loop;
 mod digits;
 mod fixed_model;
+mod gpu;
 mod graphs;
 mod measure;
 mod ranks;
@@ -23,7 +24,7 @@ const ALONE: &str = "SCONCE_BENCHMARK";
 
 type Benchmark = (&'static str, fn(&Bench) -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 17] = [
+const BENCHMARKS: [Benchmark; 18] = [
     ("steps", digits::steps),
     ("boundary", digits::boundary),
     ("command", digits::command),
@@ -41,6 +42,7 @@ const BENCHMARKS: [Benchmark; 17] = [
     ("sharding", sharding::sharding),
     ("planner", sharding::planner),
     ("pipeline", sharding::pipeline),
+    ("gpu", gpu::gpu),
 ];
 
 fn main() -> Result<ExitCode> {
@@ -56,8 +58,9 @@ fn main() -> Result<ExitCode> {
     }
     println!("| work | Sconce | peer | ratio | target |\n|---|---|---|---|---|");
     // Each in a process of its own, since a child's peak memory starts from what its parent holds.
-    for name in names.into_iter().filter(|name| wanted.is_empty() || wanted.iter().any(|other| other == name))
-    {
+    let is_wanted =
+        |name: &&str| wanted.is_empty() && *name != "gpu" || wanted.iter().any(|other| other == name);
+    for name in names.into_iter().filter(is_wanted) {
         if !Command::new(env::current_exe()?).env(ALONE, name).status()?.success() {
             return Ok(ExitCode::FAILURE);
         }

@@ -9,6 +9,12 @@ use sconce::{Error, Result};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
+/// The checkout, or where the script of `cargo xtask gpu-check` has unpacked its parts.
+pub fn root() -> PathBuf {
+    std::env::var_os("SCONCE_PACKED")
+        .map_or(concat!(env!("CARGO_MANIFEST_DIR"), "/../..").into(), PathBuf::from)
+}
+
 pub struct Bench {
     /// The folder of the command and the plugins.
     pub built: PathBuf,
@@ -85,8 +91,7 @@ impl Bench {
 
     fn script(&self, python: &mut Command, arguments: &str) -> Result<Measured> {
         let mut arguments = arguments.split_whitespace();
-        let script =
-            Path::new(env!("CARGO_MANIFEST_DIR")).join("peers").join(arguments.next().unwrap_or_default());
+        let script = root().join("xtask/bench/peers").join(arguments.next().unwrap_or_default());
         self.run(python.arg(script).args(arguments))
     }
 

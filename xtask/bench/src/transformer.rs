@@ -10,7 +10,7 @@ use sconce_torch::{ToTorch, Weights, backward_from};
 
 use crate::digits::{QUIET, STEPS_ONLY};
 use crate::measure::Target::Faster;
-use crate::measure::{Bench, medians, report};
+use crate::measure::{Bench, medians, report, root};
 
 const KEPT: &str = "keeping its memory";
 
@@ -24,13 +24,18 @@ fn on_amd(amd: f64, elsewhere: f64) -> f64 {
 
 /// Writes `text.txt`, with as many characters as the Shakespeare has, and returns the config that trains on it.
 pub fn characters(bench: &Bench) -> Result<String> {
+    text(bench, 65)
+}
+
+/// The same, with `vocabulary` different characters.
+pub fn text(bench: &Bench, vocabulary: usize) -> Result<String> {
     let mut random = Random::new(0);
+    let codes = (0..vocabulary).chain((vocabulary..1_115_394).map(|_| random.below(vocabulary)));
     std::fs::write(
         bench.path("text.txt"),
-        Vec::from_iter((0..1_115_394).map(|_| b'0' + random.below(65) as u8)),
+        String::from_iter(codes.filter_map(|code| char::from_u32(48 + code as u32))),
     )?;
-    let config = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/characters.toml");
-    std::fs::copy(config, bench.path("characters.toml"))?;
+    std::fs::copy(root().join("examples/characters.toml"), bench.path("characters.toml"))?;
     Ok("characters.toml --set data.path=text.txt --set output=run --overwrite".to_owned())
 }
 

@@ -6,7 +6,7 @@ use sconce_kernels::attention::Attention;
 use sconce_kernels::dropout::Mask;
 use sconce_plugin::random::derive;
 use sconce_plugin::{Cost, Cut, Declaration, Error, Result};
-use sconce_torch::tch::Tensor;
+use sconce_torch::tch::{self, Tensor};
 use sconce_torch::{Weights, cpu, record};
 
 use super::Style;
@@ -97,7 +97,12 @@ impl SelfAttention {
 /// `dropout` is a rate and a seed.
 pub fn causal_attention(x: &Tensor, head_width: usize, dropout: Option<(f64, u64)>) -> Result<Tensor> {
     if !suits_kernels(x) {
-        return Ok(attend(by_head(x, head_width), dropout.map_or(0.0, |(rate, _)| rate), true));
+        // libtorch draws by the number of heads, which may differ between ranks whose later masks must not.
+        let reseed = |seed: u64| x.device().is_cuda().then(|| tch::Cuda::manual_seed(seed));
+        dropout.and_then(|(_, seed)| reseed(seed));
+        let mixed = attend(by_head(x, head_width), dropout.map_or(0.0, |(rate, _)| rate), true);
+        dropout.and_then(|_| reseed(draw_seed()));
+        return Ok(mixed);
     }
     let (shape, (sequences, positions, columns)) = (x.size(), x.size3()?);
     let attention = Attention {

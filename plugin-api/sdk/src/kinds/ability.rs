@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Ability {
+    /// An accelerator queues its work, and reading a result waits for it. Metrics are then read only when they are due.
+    RunsAhead,
+    /// An accelerator [launches kernels](crate::Accelerator::launch), and fused optimizers then use no other way.
+    LaunchesKernels,
     /// An optimizer applies [`Update::gradient_factor`](crate::Update::gradient_factor) itself.
     FoldsGradientFactor,
     /// An optimizer reads gradients of 16 bits, and writes each [working copy](crate::Parameter::working) itself.

@@ -1,9 +1,32 @@
 //! Accelerators: devices, their memory and their threads.
 
-use sconce_abi::{self as abi, Outcome, ROption, RSlice};
+use std::time::Duration;
+
+use sconce_abi::{self as abi, Outcome, ROption, RSlice, RStr, RString};
 
 use crate::boundary::{Exported, borrow_task, lend_task, raw_slice, receive, wrap, wrap_slice};
-use crate::{DType, Device, Error, Handle, Result, Tensor};
+use crate::{Ability, Collectives, DType, Device, Error, Handle, Result, Tensor};
+
+/// A function for a device, and how many of it to run.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Kernel<'a> {
+    /// CUDA C++ that includes nothing. It is code, and nothing checks what memory it touches.
+    pub source: &'a str,
+    /// The name of an `extern "C" __global__` function in it, whose every argument is a pointer.
+    pub entry: &'a str,
+    /// The blocks of the grid.
+    pub blocks: u32,
+    /// The threads of each.
+    pub threads: u32,
+}
+
+impl<'a> Kernel<'a> {
+    /// A grid of one dimension.
+    pub fn new(source: &'a str, entry: &'a str, blocks: u32, threads: u32) -> Self {
+        Self { source, entry, blocks, threads }
+    }
+}
 
 /// Owns a kind of device. Each process uses one device of it.
 pub trait Accelerator: Send + Sync + 'static {
@@ -44,6 +67,34 @@ pub trait Accelerator: Send + Sync + 'static {
 
     /// Keeps all elements within plus and minus `limit`, in place.
     fn clamp(&self, tensors: &[Tensor], limit: f64) -> Result<()>;
+
+    /// What it can do beyond the least.
+    fn abilities(&self) -> Vec<Ability> {
+        Vec::new()
+    }
+
+    /// With [`Ability::LaunchesKernels`]: compiles a kernel, once, and runs it in order with all other work on the device.
+    fn launch(&self, kernel: &Kernel<'_>, arguments: &[Tensor]) -> Result<()> {
+        let _ = arguments;
+        Err(Error::failure(format!("the accelerator cannot launch the kernel `{}`", kernel.entry)))
+    }
+
+    /// A group of the same `ranks` for tensors on its devices, if it has collectives of its own. All of them call it.
+    fn connect(&self, ranks: Collectives, timeout: Duration) -> Result<Option<Collectives>> {
+        let _ = (ranks, timeout);
+        Ok(None)
+    }
+
+    /// What to change, if a run's `failure` is of a kind that it knows, such as a lack of memory.
+    fn advise(&self, failure: &str) -> Option<String> {
+        let _ = failure;
+        None
+    }
+
+    /// The most memory that this rank has held on a device that has its own.
+    fn peak_memory(&self) -> Option<u64> {
+        None
+    }
 
     /// The bytes of memory that one rank may count on, if that is known.
     fn memory(&self) -> Option<u64> {
@@ -113,6 +164,44 @@ impl abi::Accelerator for Exported<dyn Accelerator> {
 
     fn clamp(&self, tensors: RSlice<'_, abi::Tensor>, limit: f64) -> Outcome<()> {
         self.read("clamp", |this| this.clamp(wrap_slice(tensors), limit))
+    }
+
+    fn abilities(&self) -> Outcome<RString> {
+        self.read("abilities", |this| Ok(serde_json::to_string(&this.abilities())?.into()))
+    }
+
+    fn launch(
+        &self,
+        source: RStr<'_>,
+        entry: RStr<'_>,
+        blocks: u32,
+        threads: u32,
+        arguments: RSlice<'_, abi::Tensor>,
+    ) -> Outcome<()> {
+        self.read("launch", |this| {
+            this.launch(&Kernel::new(&source, &entry, blocks, threads), wrap_slice(arguments))
+        })
+    }
+
+    fn connect(
+        &self,
+        ranks: abi::CollectivesRef,
+        timeout_seconds: f64,
+    ) -> Outcome<ROption<abi::CollectivesRef>> {
+        self.read("connect", |this| {
+            Ok(this
+                .connect(Collectives(ranks), Duration::try_from_secs_f64(timeout_seconds)?)?
+                .map(|group| group.0)
+                .into())
+        })
+    }
+
+    fn advise(&self, failure: RStr<'_>) -> Outcome<ROption<RString>> {
+        self.read("advise", |this| Ok(this.advise(&failure).map(RString::from).into()))
+    }
+
+    fn peak_memory(&self) -> Outcome<ROption<u64>> {
+        self.read("peak_memory", |this| Ok(this.peak_memory().into()))
     }
 
     fn memory(&self) -> Outcome<ROption<u64>> {
@@ -187,6 +276,32 @@ impl Handle<dyn Accelerator> {
 
     pub fn clamp(&self, tensors: &[Tensor], limit: f64) -> Result<()> {
         receive(self.interface.clamp(raw_slice(tensors), limit))
+    }
+
+    pub fn abilities(&self) -> Result<Vec<Ability>> {
+        Ok(serde_json::from_str(&receive(self.interface.abilities())?)?)
+    }
+
+    pub fn launch(&self, kernel: &Kernel<'_>, arguments: &[Tensor]) -> Result<()> {
+        receive(self.interface.launch(
+            kernel.source.into(),
+            kernel.entry.into(),
+            kernel.blocks,
+            kernel.threads,
+            raw_slice(arguments),
+        ))
+    }
+
+    pub fn connect(&self, ranks: Collectives, timeout: Duration) -> Result<Option<Collectives>> {
+        Ok(receive(self.interface.connect(ranks.0, timeout.as_secs_f64()))?.into_option().map(Collectives))
+    }
+
+    pub fn advise(&self, failure: &str) -> Result<Option<String>> {
+        Ok(receive(self.interface.advise(failure.into()))?.into_option().map(Into::into))
+    }
+
+    pub fn peak_memory(&self) -> Result<Option<u64>> {
+        receive(self.interface.peak_memory()).map(ROption::into_option)
     }
 
     pub fn memory(&self) -> Result<Option<u64>> {

@@ -75,7 +75,7 @@ mod stores;
 mod strategy;
 
 pub use ability::Ability;
-pub use accelerator::Accelerator;
+pub use accelerator::{Accelerator, Kernel};
 pub use batch::{Batch, BatchAddress, Split};
 pub use callback::{Callback, Event, Hook, Request};
 pub use data_module::{DataModule, Sequel};

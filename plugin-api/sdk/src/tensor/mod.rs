@@ -72,6 +72,12 @@ impl Tensor {
         DType::from_dlpack(self.view().dtype)
     }
 
+    /// The address of the first element, on its device. It holds while the tensor lives.
+    pub fn address(&self) -> usize {
+        let view = self.view();
+        view.data.expose_provenance().wrapping_add(view.byte_offset as usize)
+    }
+
     /// Where the memory is.
     pub fn device(&self) -> Device {
         Device(self.view().device)
