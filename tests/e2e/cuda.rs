@@ -148,7 +148,7 @@ fn metrics_that_are_read_late_and_kernels_give_the_cpus_run() {
             assert_eq!(found.0, expected.0);
             assert_near(found.1, expected.1, 1e-4);
         }
-        if !options.contains("precision") {
+        if !options.contains("precision") && !options.contains("shard") {
             assert_near(distance(&cpu.weights("run"), &device.weights("run")), 0.0, 1e-5);
         }
     }

@@ -1,4 +1,4 @@
-"""Times PyTorch's fused AdamW. Arguments: tensors, their size, steps, the norm to clip to or 0, and a device."""
+"""Times fused AdamW. Arguments: tensors, their size, steps, the norm to clip to or 0, and a device."""
 
 import json
 import sys
