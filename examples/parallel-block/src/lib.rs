@@ -37,18 +37,34 @@ impl Component for ParallelBlock {
     type Options = Options;
 
     fn new(Options { layers: depth, heads }: Options, context: &Context) -> Result<Self> {
-        let (head, width, mut declarations) = (Head::new(&context.schema()?.task)?, heads.get() * HEAD_WIDTH, Vec::new());
+        let (head, width, mut declarations) =
+            (Head::new(&context.schema()?.task)?, heads.get() * HEAD_WIDTH, Vec::new());
         let style = Style::new(width, depth, true);
-        let tokens = Declaration::for_blocks(&mut declarations, &[0], |list| Embedding::new(list, "tokens", style, head.width()).cut(list));
+        let tokens = Declaration::for_blocks(&mut declarations, &[0], |list| {
+            Embedding::new(list, "tokens", style, head.width()).cut(list)
+        });
         let layer = |block: usize| {
             Declaration::for_blocks(&mut declarations, &[block], |list| {
                 let norm = Norm::new(list, &format!("{block}.norm"), NormKind::Rms, width);
-                let attention = SelfAttention::new(list, &format!("{block}.attention"), style, heads.get(), 0.0);
-                (norm, attention, FeedForward::new(list, &format!("{block}.feed_forward"), style, 4 * width, Activation::Silu))
+                let attention =
+                    SelfAttention::new(list, &format!("{block}.attention"), style, heads.get(), 0.0);
+                (
+                    norm,
+                    attention,
+                    FeedForward::new(
+                        list,
+                        &format!("{block}.feed_forward"),
+                        style,
+                        4 * width,
+                        Activation::Silu,
+                    ),
+                )
             })
         };
         let layers = (1..=depth).map(layer).collect();
-        let output = Declaration::for_blocks(&mut declarations, &[depth + 1], |list| Linear::new(list, "output", width, head.width()));
+        let output = Declaration::for_blocks(&mut declarations, &[depth + 1], |list| {
+            Linear::new(list, "output", width, head.width())
+        });
         Ok(Self { declarations, tokens, layers, output, head })
     }
 }
@@ -62,9 +78,20 @@ impl Network for ParallelBlock {
         self.layers.len() + 2
     }
 
-    fn forward(&self, weights: &Weights, block: usize, batch: &Batch, inputs: &[Tensor], training: bool) -> Result<Vec<Tensor>> {
-        let Some(x) = inputs.first() else { return Ok(vec![self.tokens.forward(weights, &batch.torch("x")?)?]) };
-        let Some((norm, attention, feed_forward)) = self.layers.get(block - 1) else { return Ok(vec![self.output.forward(weights, x)?]) };
+    fn forward(
+        &self,
+        weights: &Weights,
+        block: usize,
+        batch: &Batch,
+        inputs: &[Tensor],
+        training: bool,
+    ) -> Result<Vec<Tensor>> {
+        let Some(x) = inputs.first() else {
+            return Ok(vec![self.tokens.forward(weights, &batch.torch("x")?)?]);
+        };
+        let Some((norm, attention, feed_forward)) = self.layers.get(block - 1) else {
+            return Ok(vec![self.output.forward(weights, x)?]);
+        };
         let normal = norm.forward(weights, x.shallow_clone(), training)?;
         Ok(vec![x + attention.forward(weights, &normal, training)? + feed_forward.forward(weights, &normal)?])
     }
