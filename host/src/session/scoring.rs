@@ -78,7 +78,7 @@ impl Session {
         batch.try_map(|name, tensor: &Tensor| match stored {
             Some(dtype) if tensor.dtype()? == DType::F32 && !["y", "weight"].contains(&name) => {
                 let narrow = self.accelerator.zeros(&tensor.shape(), dtype)?;
-                self.accelerator.copy(tensor, &narrow).map(|()| narrow)
+                self.accelerator.copy(&self.accelerator.to_device(tensor)?, &narrow).map(|()| narrow)
             }
             _ => self.accelerator.to_device(tensor),
         })
