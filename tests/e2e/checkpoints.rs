@@ -93,7 +93,7 @@ fn a_loss_that_is_not_finite_ends_the_run_and_never_reaches_a_checkpoint() {
 #[test]
 fn best_is_the_lowest_validation_loss_and_is_what_gets_tested() {
     let lab = Lab::new();
-    let summary = lab.fit("run", "schedule= optimizer.lr=0.05 trainer.max_epochs=8").json();
+    let summary = lab.fit("run", "schedule.warmup_steps=300 optimizer.lr=0.5 trainer.max_epochs=8").json();
     let (step, loss) = lab.logged("run", "val_loss").into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
     assert!(step < 320, "this run is meant to get worse");
     assert_eq!(lab.link("run", "best"), format!("step-{step}"));

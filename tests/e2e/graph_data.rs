@@ -117,7 +117,7 @@ fn arrays_are_shared_and_not_copied_and_a_write_in_place_changes_no_file() {
 fn two_ranks_and_their_workers_hold_one_copy_of_a_large_graph() {
     let lab = Lab::new();
     let graph_bytes = lab.python("write_graphs.py large").json().as_f64().unwrap();
-    lab.write_graph_config("name = 'node-data'\nsplit = [1.0]\nbatch_size = 41\nbatch_size = 41\nbatch_size = 512\nnum_workers = 2\n[sampler]\nname = 'neighbor-sampler'\nnum_neighbors = [3]");
+    lab.write_graph_config("name = 'node-data'\nsplit = [1.0]\nbatch_size = 512\nnum_workers = 2\n[sampler]\nname = 'neighbor-sampler'\nnum_neighbors = [3]");
     let summed_pss = |path: &str, step: u64| {
         let options = format!(
             "--overwrite data.path={path} model.only_reads=true accelerator.devices=2 output={path}-run {}",
@@ -276,7 +276,7 @@ fn features_that_are_gathered_on_several_threads_are_each_nodes_own() {
         .with("edge_index", sconce::Tensor::from_vec::<i64>(ring, &[2, nodes]).unwrap());
     lab.write_tensors("wide.safetensors", &arrays);
     lab.write_graph_config(
-        "name = 'node-data'\nsplit = [1.0]\n[sampler]\nname = 'neighbor-sampler'\nnum_neighbors = [1]",
+        "name = 'node-data'\nsplit = [1.0]\nbatch_size = 41\n[sampler]\nname = 'neighbor-sampler'\nnum_neighbors = [1]",
     );
     let batch = lab.record("data.path=wide.safetensors").remove(0);
     let expected = batch.get("n_id").into_iter().flat_map(|node| std::iter::repeat_n(node, width));

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
@@ -243,7 +244,17 @@ pub struct Running {
 }
 
 impl Running {
+    #[allow(unsafe_code)]
     pub fn start(mut command: Command) -> Self {
+        // Under `nohup`, or in a shell's background, these would stay ignored.
+        // SAFETY: `signal` may be called between a fork and an exec.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGHUP, libc::SIG_DFL);
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                Ok(())
+            })
+        };
         let streams = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         command
             .stdin(Stdio::null())
