@@ -33,6 +33,7 @@ mod ranks;
 mod resume;
 mod schedule;
 mod sharding;
+mod shipping;
 mod spawning;
 mod table_formats;
 mod tables;

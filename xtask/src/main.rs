@@ -1,5 +1,6 @@
 //! Every chore of the repository: `cargo xtask help` lists them.
 
+mod dist;
 mod pack;
 mod peers;
 mod setup;
@@ -18,6 +19,7 @@ cargo xtask build            leave target/release/sconce working with every stan
 cargo xtask run ARGS..       build, then run `sconce ARGS..`
 cargo xtask test [ARGS..]    run every test; ARGS go to the test harness
 cargo xtask bench [NAME]     measure Sconce beside its peers
+cargo xtask dist             write an archive of the command, the standard plugins and the SDK to target/dist
 cargo xtask gpu-check [DIR]  pack the device tests and benchmarks, for a machine with a GPU and no Rust
 cargo xtask peers            install those peers, and print the folder to put on PYTHONPATH";
 
@@ -32,6 +34,7 @@ fn main() -> ExitCode {
         Some("run") => build().and_then(|command| Err(Command::new(command).args(rest).exec().into())),
         Some("test") => test(&rest),
         Some("bench") => bench(&rest),
+        Some("dist") => dist::dist().map(|archive| println!("{}", archive.display())),
         Some("gpu-check") => pack::pack(&rest.first().map_or(root().join("target/gpu-check"), PathBuf::from)),
         Some("peers") => peers::install().map(|folder| println!("{}", folder.display())),
         Some("help" | "--help" | "-h") => {
@@ -58,7 +61,7 @@ fn build() -> Result<PathBuf> {
     run(&mut cargo("build"))?;
     // xtask is built by the same profile, so it lies in the same folder, wherever the user put that.
     let command = env::current_exe()?.with_file_name("sconce");
-    setup::link(&libtorch.folder, &command.with_file_name("libtorch"))?;
+    libtorch.place_beside(&command).map_err(anyhow::Error::msg)?;
     Ok(command)
 }
 

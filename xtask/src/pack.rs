@@ -21,8 +21,13 @@ pub fn pack(folder: &Path) -> Result<()> {
     let built = std::env::current_exe()?.with_file_name("");
     let mut files = Vec::from(programs.map(|(path, name)| (path, name.to_owned())));
     let fixed = ["sconce", "examples/program", "examples/libfixtures.so", "examples/libtorch_fixtures.so"];
-    let plugins = entries(&built, |name| name.starts_with("libsconce_") && name.ends_with(".so"))?;
-    files.extend(fixed.map(str::to_owned).into_iter().chain(plugins).map(|name| (built.join(&name), name)));
+    files.extend(
+        fixed
+            .map(str::to_owned)
+            .into_iter()
+            .chain(standard_plugins(&built)?)
+            .map(|name| (built.join(&name), name)),
+    );
 
     let staging = built.join("gpu-check-staging");
     _ = fs::remove_dir_all(&staging);
@@ -50,6 +55,10 @@ pub fn pack(folder: &Path) -> Result<()> {
     fs::remove_dir_all(staging)?;
     eprintln!("Copy {} to the machine with the GPU, and start `run` in it.", folder.display());
     Ok(())
+}
+
+pub fn standard_plugins(built: &Path) -> Result<Vec<String>> {
+    entries(built, |name| name.starts_with("libsconce_") && name.ends_with(".so"))
 }
 
 fn entries(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<String>> {

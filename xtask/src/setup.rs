@@ -1,12 +1,10 @@
 //! Makes `.libtorch`, the folder that builds compile and link against.
 
-use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::env;
 use std::process::Command;
-use std::{env, fs};
 
-use anyhow::{Context, Error, Result, bail};
-use sconce_libtorch::{LIBRARY, Libtorch};
+use anyhow::{Error, Result, bail};
+use sconce_libtorch::Libtorch;
 
 /// Checks the prerequisites, fetches libtorch unless it is found, and points `.libtorch` at it.
 pub fn setup() -> Result<Libtorch> {
@@ -24,25 +22,6 @@ pub fn setup() -> Result<Libtorch> {
         _ => sconce_libtorch::fetch().map_err(Error::msg)?,
     };
 
-    let folder = crate::root().join(".libtorch");
-    let lib = folder.join("lib");
-    fs::create_dir_all(&lib).with_context(|| format!("cannot create {}", lib.display()))?;
-    for part in ["include", &format!("lib/{LIBRARY}"), "lib/libc10.so"] {
-        link(&libtorch.folder.join(part), &folder.join(part))?;
-    }
-    // torch-sys always links `torch`, and the real one drags in all of CUDA. A linker script stands in.
-    let (script, text) = (lib.join("libtorch.so"), "INPUT(-ltorch_cpu)\n");
-    if !fs::read_to_string(&script).is_ok_and(|found| found == text) {
-        fs::write(&script, text).with_context(|| format!("cannot write {}", script.display()))?;
-    }
+    libtorch.prepare_for_builds(&crate::root().join(".libtorch")).map_err(Error::msg)?;
     Ok(libtorch)
-}
-
-/// Makes `path` a link to `target`, leaving it alone if it is one already.
-pub fn link(target: &Path, path: &Path) -> Result<()> {
-    if !fs::read_link(path).is_ok_and(|found| found == target) {
-        _ = fs::remove_file(path);
-        symlink(target, path).with_context(|| format!("cannot create {}", path.display()))?;
-    }
-    Ok(())
 }

@@ -20,6 +20,7 @@ use crate::files::Replacement;
 use crate::run_folder::{self, CHECKPOINTS};
 use crate::training::changes::Stamp;
 use crate::training::progress::Progress;
+use crate::training::provenance::Provenance;
 
 /// What the names of pieces of weights start with, as those of state do with their component's key.
 pub const MODEL: &str = "weights";
@@ -59,6 +60,7 @@ pub struct Record {
     pub schedule: Stamp,
     /// What the strategy wants back on resume.
     pub plan: Option<String>,
+    pub plugins: Provenance,
 }
 
 impl Snapshot {

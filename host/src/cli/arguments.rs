@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
+use clap::builder::PossibleValuesParser;
 use clap::{ArgAction, Args, Parser, Subcommand};
 
+use super::plugin::KINDS;
 use crate::logs::Format;
 
 /// Trains neural networks from a config, through plugins loaded at run time.
@@ -88,9 +90,14 @@ pub enum Command {
     },
     /// Check libtorch, the hardware and the plugins, and say how to fix what is wrong
     Doctor,
-    /// List and describe plugins
+    /// List, describe, make, build and install plugins
     #[command(subcommand)]
     Plugin(PluginCommand),
+    /// Print a script that completes this command in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Subcommand)]
@@ -102,6 +109,41 @@ pub enum PluginCommand {
         /// The component's name, or `trainer`
         name: String,
     },
+    /// Print a JSON Schema of the config, with the options of every component that is found
+    Schema,
+    /// Write a small crate that works, with a test and a config
+    New {
+        /// The kind of component
+        #[arg(value_parser = PossibleValuesParser::new(KINDS.map(|(kind, ..)| kind)))]
+        kind: String,
+        /// The folder, which also names the component
+        dir: PathBuf,
+    },
+    /// Build a crate, or a workspace's plugins, on this host's libtorch
+    Build {
+        /// The folder of its Cargo.toml
+        dir: PathBuf,
+    },
+    /// Put a plugin into $SCONCE_HOME/plugins. It is code, and will run with your rights
+    Install(PluginSource),
+    /// Remove the installed library that has this component
+    Remove {
+        /// The component's name
+        name: String,
+    },
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct PluginSource {
+    /// A library that is already built
+    pub file: Option<PathBuf>,
+    /// A crate to build
+    #[arg(long, value_name = "DIR")]
+    pub path: Option<PathBuf>,
+    /// A repository to clone and build
+    #[arg(long, value_name = "URL")]
+    pub git: Option<String>,
 }
 
 #[derive(Args)]

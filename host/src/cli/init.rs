@@ -14,11 +14,16 @@ use crate::files;
 const CONFIG: &str = include_str!("../../../examples/digits.toml");
 const DATA: &[u8] = include_bytes!("../../../examples/digits.csv.gz");
 
-pub fn init(folder: &Path) -> Result<Report> {
+/// The config, and then its data.
+pub fn example() -> Result<[(&'static str, String); 2]> {
     let mut data = String::new();
     GzDecoder::new(DATA).read_to_string(&mut data)?;
     // Unpacked, so that it can be opened and used as a pattern.
-    let content = [("digits.toml", CONFIG.replace("digits.csv.gz", "digits.csv")), ("digits.csv", data)];
+    Ok([("digits.toml", CONFIG.replace("digits.csv.gz", "digits.csv")), ("digits.csv", data)])
+}
+
+pub fn init(folder: &Path) -> Result<Report> {
+    let content = example()?;
     for (name, text) in &content {
         match fs::read(folder.join(name)) {
             Ok(found) if found != text.as_bytes() => {

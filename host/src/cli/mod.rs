@@ -15,14 +15,13 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use arguments::{Arguments, Command, ConfigArguments, Overrides, PluginCommand, RunArguments};
-use clap::Parser;
+use arguments::{Arguments, Command, ConfigArguments, Overrides, RunArguments};
+use clap::{CommandFactory, Parser};
 use report::Report;
 use sconce_plugin::{Error, Result, Split};
 use serde_json::json;
 
 use crate::ranks::{self, Done, Work};
-use crate::registry::Registry;
 use crate::run_folder::{self, Existing};
 use crate::session::Job;
 use crate::training::Manner;
@@ -92,9 +91,12 @@ fn run(Arguments { command, plugin_path, .. }: Arguments) -> Result<Report> {
         Command::Init { dir } => init::init(&dir),
         Command::Fetch { config } => fetch::fetch(config, plugin_path),
         Command::Doctor => doctor::doctor(plugin_path),
-        Command::Plugin(PluginCommand::List) => Ok(plugin::list(&Registry::discover(&plugin_path)?)),
-        Command::Plugin(PluginCommand::Info { name }) => {
-            plugin::info(&Registry::discover(&plugin_path)?, &name)
+        Command::Plugin(command) => plugin::run(command, &plugin_path),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "sconce", &mut script);
+            let script = String::from_utf8(script)?;
+            Ok(Report::new(json!({"script": script}), script))
         }
     }
 }

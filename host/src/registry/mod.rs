@@ -1,7 +1,7 @@
 //! Finds components by kind and name, and loads the libraries of those that are asked for.
 
 pub mod elf;
-mod scan;
+pub mod scan;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};

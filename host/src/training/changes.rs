@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::plan::{Limits, Plan};
+use super::provenance::{self, Provenance};
 use crate::Config;
 use crate::checkpoint::Record;
 use crate::config::flatten;
@@ -66,7 +67,7 @@ pub fn lifts_stop(record: &Record, config: &Config, plan: &Plan) -> bool {
 }
 
 /// Lists all other changes, in one warning.
-pub fn warn(record: &Record, config: &Config, dataset: &Dataset, stamp: &Stamp) {
+pub fn warn(record: &Record, config: &Config, dataset: &Dataset, stamp: &Stamp, plugins: &Provenance) {
     let of_schedule = differences(&record.schedule.facts, &stamp.facts);
     let mut others = differences(&record.config, config.values());
     others.retain(|line| {
@@ -76,6 +77,7 @@ pub fn warn(record: &Record, config: &Config, dataset: &Dataset, stamp: &Stamp) 
             && !within.is_some_and(|line| of_schedule.iter().any(|said| said == line))
     });
     others.extend((record.fingerprint != dataset.fingerprint).then(|| "the content of the data".to_owned()));
+    others.extend(provenance::changes(&record.plugins, plugins));
 
     let mut lines = Vec::new();
     let (was, is) = (record.schedule.next_lr, stamp.next_lr);

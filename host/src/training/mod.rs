@@ -6,6 +6,7 @@ mod display;
 mod loss_scale;
 pub mod plan;
 pub mod progress;
+pub mod provenance;
 mod run;
 pub mod step;
 pub mod summary;
@@ -16,6 +17,7 @@ use callbacks::Callbacks;
 use display::Display;
 use plan::Plan;
 use progress::Progress;
+use provenance::Provenance;
 use sconce_plugin::{Error, Result, Split};
 use serde::{Deserialize, Serialize};
 use step::Stepper;
@@ -94,6 +96,7 @@ pub struct Training {
     stepper: Stepper,
     callbacks: Callbacks,
     progress: Progress,
+    plugins: Provenance,
 }
 
 impl Training {
@@ -127,7 +130,8 @@ impl Training {
             Callbacks::default()
         };
 
-        let mut training = Self { session, plan, stepper, callbacks, progress: Progress::default() };
+        let plugins = provenance::of(&session.assembly.entries());
+        let mut training = Self { session, plan, stepper, callbacks, progress: Progress::default(), plugins };
         start.zip(record).map_or(Ok(()), |(start, record)| training.resume(start, record))?;
         Ok(training)
     }
@@ -142,7 +146,13 @@ impl Training {
             assembly.restore(&section, Some(start), Some(parts).filter(|_| section == "optimizer"))?;
         }
         if self.session.world.rank == 0 {
-            changes::warn(record, config, dataset, &self.stepper.rate.stamp(record.progress.step)?);
+            changes::warn(
+                record,
+                config,
+                dataset,
+                &self.stepper.rate.stamp(record.progress.step)?,
+                &self.plugins,
+            );
         }
         (self.progress, self.callbacks.retention) = (record.progress.clone(), record.retention.clone());
         self.progress.stopped.take_if(|_| changes::lifts_stop(record, config, &self.plan));
@@ -190,6 +200,7 @@ impl Training {
             train_batches: self.plan.train_batches,
             schedule: self.stepper.rate.stamp(self.progress.step)?,
             plan: self.session.seat.plan.clone(),
+            plugins: self.plugins.clone(),
         };
         Ok(Snapshot { record: Some(record), ..self.session.snapshot()? })
     }
@@ -223,6 +234,7 @@ impl Training {
             } else {
                 progress.step as f64 / progress.seconds.stepping()
             },
+            plugins: self.plugins.clone(),
             peak_memory_bytes,
             bytes_sent_per_step,
             peak_device_memory_bytes: on_device.into_iter().collect(),

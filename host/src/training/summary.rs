@@ -1,5 +1,6 @@
 //! How a run ended.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -45,6 +46,8 @@ pub struct Summary {
     pub world_size: usize,
     /// Steps over the time that they took, without validation and checkpoints.
     pub steps_per_second: f64,
+    /// The version of each component, and a checksum of its library.
+    pub plugins: BTreeMap<String, String>,
     /// The most resident memory of each rank's process.
     pub peak_memory_bytes: Vec<u64>,
     /// The same on each rank's device, if that has its own.

@@ -5,6 +5,7 @@
 mod cuda;
 mod fetch;
 mod find;
+mod links;
 
 use std::path::{Path, PathBuf};
 
@@ -53,8 +54,8 @@ pub fn build_folder() -> Result<PathBuf> {
     let folder =
         std::env::var_os("LIBTORCH").map(PathBuf::from).filter(|folder| folder.join("include").is_dir());
     folder.ok_or_else(|| {
-        "LIBTORCH does not name a libtorch: run `cargo xtask setup` in the Sconce checkout, and set LIBTORCH \
-         to the `.libtorch` folder that it makes"
+        "LIBTORCH does not name a libtorch: build a plugin with `sconce plugin build`; for a program, run \
+         `cargo xtask setup` in the Sconce checkout, and set LIBTORCH to the `.libtorch` folder that it makes"
             .to_owned()
     })
 }

@@ -1,9 +1,9 @@
-//! `sconce plugin`: what components there are, and what options they take.
+//! `sconce plugin list` and `info`: what components there are, and what options they take.
 
 use sconce_plugin::{Error, Result, options};
 use serde_json::{Value, json};
 
-use super::report::{Report, plain, table};
+use crate::cli::report::{Report, plain, table};
 use crate::config::settings::TrainerOptions;
 use crate::registry::{Entry, Registry};
 

@@ -1,0 +1,29 @@
+//! `sconce plugin`: what components there are, and making, building and installing more.
+
+mod build;
+mod install;
+mod new;
+mod schema;
+mod show;
+
+use std::path::PathBuf;
+
+pub use new::KINDS;
+use sconce_plugin::Result;
+
+use super::arguments::PluginCommand;
+use super::report::Report;
+use crate::registry::Registry;
+
+pub fn run(command: PluginCommand, plugin_path: &[PathBuf]) -> Result<Report> {
+    let registry = || Registry::discover(plugin_path);
+    match command {
+        PluginCommand::List => Ok(show::list(&registry()?)),
+        PluginCommand::Info { name } => show::info(&registry()?, &name),
+        PluginCommand::Schema => schema::schema(&registry()?),
+        PluginCommand::New { kind, dir } => new::new(&kind, &dir),
+        PluginCommand::Build { dir } => build::report(&dir),
+        PluginCommand::Install(source) => install::install(source, plugin_path),
+        PluginCommand::Remove { name } => install::remove(&name),
+    }
+}
