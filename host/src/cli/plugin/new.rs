@@ -82,7 +82,7 @@ pub fn new(kind: &str, folder: &Path) -> Result<Report> {
 /// `config`, with `section` in place of the one that has its heading. Its comments stay only if they still credit its data.
 fn with_section(config: &str, section: &str) -> String {
     let heading = section.lines().next().unwrap_or_default();
-    let stays = |part: &&str| !part.starts_with(heading) && !(heading == "[data]" && part.starts_with('#'));
+    let stays = |part: &&str| !(part.starts_with(heading) || heading == "[data]" && part.starts_with('#'));
     let parts = Vec::from_iter(config.trim_end().split("\n\n").filter(stays).chain([section])).join("\n\n");
     let lines = parts.lines().filter(|line| !line.contains("Expect a") && *line != "#");
     lines.flat_map(|line| [line, "\n"]).collect()
