@@ -83,5 +83,7 @@ fn a_terminal_gets_a_bar() {
         .env("HOME", std::env::home_dir().unwrap())
         .args(["-c", "import pty, sys; pty.spawn(sys.argv[1:])"]);
     python.arg(built().join("sconce")).args(["fit", "digits.toml", "--set", "trainer.max_epochs=200"]);
+    // Threads that wait for each other crawl while other tests hold the cores.
+    python.args(["--set", "accelerator.threads=1"]);
     assert_has(&Output::of(python).succeeds().stdout, &["█", "/8000", "\x1b["]);
 }
