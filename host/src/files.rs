@@ -41,10 +41,16 @@ impl Drop for Replacement {
     }
 }
 
-pub fn replace(path: &Path, content: &str) -> Result<()> {
+pub fn replace(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
     let (replacement, mut file) = Replacement::create(path)?;
-    file.write_all(content.as_bytes()).map_err(|cause| Error::writing(path, cause))?;
+    file.write_all(content.as_ref()).map_err(|cause| Error::writing(path, cause))?;
     replacement.commit()
+}
+
+/// Makes a folder that the user chose, and those above it.
+pub fn create_folder(path: &Path) -> Result<()> {
+    fs::create_dir_all(path)
+        .map_err(|cause| Error::input(format!("cannot create {}: {cause}", path.display())))
 }
 
 /// Flushes a file, or a folder's list of names, to disk.

@@ -8,6 +8,8 @@ mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
 mod config;
+mod conformance;
+mod examples;
 mod files;
 mod library;
 mod logs;
@@ -30,6 +32,7 @@ pub use sconce_plugin as plugin;
 pub use sconce_plugin::serde_json::json;
 pub use sconce_plugin::{Error, Result, Task, Tensor, Tensors};
 pub use training::progress::Seconds;
+pub use training::provenance::Build;
 pub use training::summary::{Status, Summary};
 
 /// Installs a global logger that writes warnings, and what `RUST_LOG` asks for, to standard error.

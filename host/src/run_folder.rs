@@ -96,7 +96,7 @@ impl RunFolder {
         // With its `output`, the file could not repeat the run: that folder is taken.
         let mut config = config.clone();
         config.put("output", serde_json::Value::Null)?;
-        files::replace(&self.path.join(CONFIG), &format!("{MARK}\n{}", config.to_toml()?))
+        files::replace(&self.path.join(CONFIG), format!("{MARK}\n{}", config.to_toml()?))
     }
 
     /// Brings back the run that was being overwritten, if the new one has not yet taken its place.
@@ -112,7 +112,7 @@ impl RunFolder {
 
     pub fn end(&self, summary: &Summary) -> Result<()> {
         files::remove(&self.path.join(REPLACED))?;
-        files::replace(&self.path.join(SUMMARY), &(serde_json::to_string_pretty(summary)? + "\n"))
+        files::replace(&self.path.join(SUMMARY), serde_json::to_string_pretty(summary)? + "\n")
     }
 }
 

@@ -20,6 +20,7 @@ struct Counting {
 
 impl Component for Counting {
     type Options = Options;
+    const EXAMPLE: &str = "accelerator.threads = 1";
 
     fn new(options: Options, context: &Context) -> Result<Self> {
         let cpu: Handle<dyn Accelerator> = context.create("cpu", &options)?;

@@ -12,6 +12,7 @@ struct Goal {
 
 impl Component for Goal {
     type Options = Self;
+    const EXAMPLE: &str = "callbacks = [{ monitor = 'val_acc', at_least = 0.95 }]";
 
     fn new(options: Self, _: &Context) -> Result<Self> {
         Ok(options)

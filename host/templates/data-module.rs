@@ -24,6 +24,7 @@ struct Circle {
 
 impl Component for Circle {
     type Options = Options;
+    const EXAMPLE: &str = "data = { points = 100, batch_size = 32 }";
 
     fn new(options: Options, context: &Context) -> Result<Self> {
         Ok(Self { options, seed: context.seed() })

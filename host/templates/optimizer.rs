@@ -22,6 +22,7 @@ struct Descent {
 
 impl Component for Descent {
     type Options = Options;
+    const EXAMPLE: &str = "optimizer = { lr = 0.05, momentum = 0.9 }";
 
     fn new(options: Options, _: &Context) -> Result<Self> {
         require(options.lr > 0.0, "lr", "above 0", options.lr)?;

@@ -19,6 +19,7 @@ struct OneHop {
 
 impl Component for OneHop {
     type Options = Options;
+    const EXAMPLE: &str = "sampler.edges = 3";
 
     fn new(options: Options, _: &Context) -> Result<Self> {
         Ok(Self { most: options.edges, topology: None })

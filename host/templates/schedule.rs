@@ -15,6 +15,7 @@ struct Halving {
 
 impl Component for Halving {
     type Options = Options;
+    const EXAMPLE: &str = "schedule.every = 500";
 
     fn new(options: Options, context: &Context) -> Result<Self> {
         Ok(Self { peak: context.peak_lr()?, every: options.every.get() })

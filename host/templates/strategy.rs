@@ -21,6 +21,7 @@ struct Alone {
 
 impl Component for Alone {
     type Options = Options;
+    const EXAMPLE: &str = "strategy.most_weights = 1_000_000";
 
     fn new(options: Options, context: &Context) -> Result<Self> {
         if context.accelerator()?.device_count()? != 1 {

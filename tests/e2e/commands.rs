@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::lab::{Lab, root};
+use crate::lab::Lab;
 
 #[test]
 fn check_describes_every_component_and_writes_nothing() {
@@ -56,27 +56,4 @@ fn an_error_is_one_json_document_too() {
             .unwrap()
             .contains("<CONFIG>")
     );
-}
-
-#[test]
-fn the_config_reference_names_every_option_of_every_standard_component() {
-    let (lab, manual) = (Lab::new(), std::fs::read_to_string(root().join("docs/config.md")).unwrap());
-    let list = lab.run("plugin list --json").json();
-    let standard = list
-        .as_array()
-        .unwrap()
-        .iter()
-        .filter(|entry| entry["path"].as_str().unwrap().contains("libsconce_"));
-    for name in standard.map(|entry| entry["name"].as_str().unwrap()).chain(["trainer"]) {
-        let section = manual
-            .split("\n#")
-            .find(|section| section.lines().next().unwrap().contains(&format!("`{name}`")));
-        let section = section.unwrap_or_else(|| panic!("no heading names `{name}`"));
-        let schema = lab.run(&format!("plugin info {name} --json")).json();
-        for option in
-            schema["options"]["properties"].as_object().into_iter().flat_map(|options| options.keys())
-        {
-            assert!(section.contains(&format!("`{option}`")), "`{option}` of `{name}` is not documented");
-        }
-    }
 }

@@ -156,6 +156,20 @@ fn offline_and_without_libtorch_it_fails_at_once_and_names_fetch() {
 }
 
 #[test]
+fn memory_stays_flat_over_two_hundred_thousand_steps() {
+    let lab = Lab::new();
+    let peak = |steps: u64| {
+        let settings =
+            "model.hidden=[8] data.batch_size=4 trainer.max_epochs=-1 trainer.check_val_every_n_epoch=10";
+        let summary = lab.fit(&steps.to_string(), &format!("{settings} trainer.max_steps={steps}")).json();
+        assert_eq!(summary["global_step"], steps);
+        summary["peak_memory_bytes"][0].as_f64().unwrap()
+    };
+    // The smallest allocation, lost once a step, would add 5.8 MB.
+    assert!(peak(200_000) - peak(20_000) < 3e6);
+}
+
+#[test]
 fn the_host_and_the_light_plugins_link_no_libtorch() {
     let light = ["single", "table", "fused_adam", "cosine_schedule", "callbacks"]
         .map(|name| format!("libsconce_{name}.so"));

@@ -2,25 +2,36 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
+use std::sync::LazyLock;
 use std::{env, fs};
 
-use crate::lab::{Lab, Output, assert_has, built, cargo, metric, root};
+use crate::lab::{Lab, Output, Running, assert_has, built, cargo, metric, root};
 
 /// With what cargo needs to run, and one target folder, so that the SDK compiles once.
-fn with_cargo(mut command: Command) -> Command {
+pub fn with_cargo(mut command: Command) -> Command {
     let is_needed = |name: &str| ["HOME", "CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN"].contains(&name);
     command.envs(env::vars().filter(|(name, _)| is_needed(name))).env("CARGO_NET_OFFLINE", "true");
     command.env("CARGO_TARGET_DIR", built().with_file_name("outside"));
     command
 }
 
-#[test]
-fn from_the_archive_each_kind_is_made_tested_installed_and_chosen_by_name() {
-    let (lab, mut dist) = (Lab::new(), cargo("run", built()));
-    dist.current_dir(root()).args(["--package", "xtask", "--", "dist"]);
+/// Leaves `bin` and `share` in the lab.
+pub fn unpack_archive(lab: &Lab) {
+    static ARCHIVE: LazyLock<String> = LazyLock::new(|| {
+        let mut dist = cargo("run", built());
+        dist.current_dir(root()).args(["--package", "xtask", "--", "dist"]);
+        Output::of(dist).succeeds().stdout
+    });
     let mut unpack = lab.program("tar");
-    unpack.args(["--strip-components", "1", "-xzf", Output::of(dist).succeeds().stdout.trim()]);
+    unpack.args(["--strip-components", "1", "-xzf", ARCHIVE.trim()]);
     Output::of(unpack).succeeds();
+}
+
+#[test]
+fn from_the_archive_each_kind_is_made_built_checked_installed_and_chosen_by_name() {
+    let lab = Lab::new();
+    unpack_archive(&lab);
+    let host = fs::read(lab.path("bin/sconce")).unwrap();
     let sconce = |arguments: &str| {
         let mut command = with_cargo(lab.program(lab.path("bin/sconce")));
         command.env_remove("SCONCE_PLUGIN_PATH").args(crate::lab::expand(arguments));
@@ -40,6 +51,11 @@ fn from_the_archive_each_kind_is_made_tested_installed_and_chosen_by_name() {
         test.current_dir(lab.path(&name)).args(["test", "--release"]);
         let tested = Output::of(test).succeeds().prints(&["1 passed"]);
         assert!(!tested.stderr.contains("warning"), "{}", tested.stderr);
+        let built = sconce(&format!("plugin build {name} --json")).json();
+        // With the crate's config, and then with no more than the library holds.
+        for path in [&name, built["libraries"][0].as_str().unwrap()] {
+            sconce(&format!("plugin check {path} --timeout 600")).succeeds().prints(&[&name, " 0 failed"]);
+        }
         sconce(&format!("plugin install --path {name}")).succeeds().prints(&[&name]);
 
         let summary = sconce(&format!("fit {name}/example.toml --json accelerator.threads=1")).json();
@@ -48,6 +64,7 @@ fn from_the_archive_each_kind_is_made_tested_installed_and_chosen_by_name() {
             "{summary}"
         );
     }
+    assert!(host == fs::read(lab.path("bin/sconce")).unwrap());
     assert!(lab.read("my-schedule/src/lib.rs").lines().count() < 40);
     sconce("plugin new model my-model").fails(2, &["not an empty folder"]);
     sconce("plugin new model 3d").fails(2, &["cannot be a name"]);
@@ -119,6 +136,21 @@ fn an_install_replaces_the_file_whole_and_a_resume_names_the_plugin_that_changed
     lab.run("plugin remove cosine-schedule").succeeds();
     assert!(lab.list("home/plugins").is_empty());
     lab.run("plugin remove mlp").fails(2, &["no `mlp` is installed"]);
+}
+
+#[test]
+fn installs_that_race_in_one_home_leave_one_whole_library() {
+    let lab = Lab::new();
+    let library = fs::read(built().join("libsconce_cosine_schedule.so")).unwrap();
+    (0..6).for_each(|index| lab.write(&format!("lib{index}.so"), &library));
+    let racers = Vec::from_iter(
+        (0..6).map(|index| Running::start(lab.command(&format!("plugin install lib{index}.so")))),
+    );
+    let mut codes = Vec::from_iter(racers.into_iter().map(|racer| racer.finish().code.unwrap()));
+    codes.sort();
+    assert_eq!(codes, [0, 2, 2, 2, 2, 2]);
+    let [installed] = &lab.list("home/plugins")[..] else { panic!("{:?}", lab.list("home/plugins")) };
+    assert!(fs::read(lab.path("home/plugins").join(installed)).unwrap() == library);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::pack::standard_plugins;
+use crate::pack::{copy_stripped, standard_plugins};
 use crate::{build, root, run};
 
 /// The command finds plugins beside itself, and the SDK's source in `share/sconce`.
@@ -19,7 +19,7 @@ pub fn dist() -> Result<PathBuf> {
     let (bin, share) = (top.join("bin"), top.join("share/sconce"));
     fs::create_dir_all(&bin).and_then(|()| fs::create_dir_all(&share))?;
     for file in standard_plugins(&built)?.into_iter().chain(["sconce".to_owned()]) {
-        run(Command::new("strip").arg("-o").arg(bin.join(&file)).arg(built.join(&file)))?;
+        copy_stripped(&built.join(&file), &bin.join(&file))?;
     }
     let copy = |names: &[&str], to| run(Command::new("cp").current_dir(root()).arg("-r").args(names).arg(to));
     copy(&["README.md", "docs", "LICENSE-APACHE", "LICENSE-MIT"], &top)?;

@@ -35,7 +35,7 @@ pub fn pack(folder: &Path) -> Result<()> {
         fs::create_dir_all(staging.join(place))?;
     }
     for (path, name) in files {
-        run(Command::new("strip").arg("-o").arg(staging.join("built").join(name)).arg(path))?;
+        copy_stripped(&path, &staging.join("built").join(name))?;
     }
     let peers = peers::install()?;
     let packages = entries(&peers, |name| PYTHON.iter().any(|package| name.starts_with(package)))?;
@@ -55,6 +55,10 @@ pub fn pack(folder: &Path) -> Result<()> {
     fs::remove_dir_all(staging)?;
     eprintln!("Copy {} to the machine with the GPU, and start `run` in it.", folder.display());
     Ok(())
+}
+
+pub fn copy_stripped(from: &Path, to: &Path) -> Result<()> {
+    run(Command::new("strip").arg("-o").arg(to).arg(from))
 }
 
 pub fn standard_plugins(built: &Path) -> Result<Vec<String>> {

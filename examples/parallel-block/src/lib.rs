@@ -35,6 +35,8 @@ struct ParallelBlock {
 
 impl Component for ParallelBlock {
     type Options = Options;
+    const EXAMPLE: &str = "data = { name = 'text', path = 'digits.csv', context = 16 }
+        model = { layers = 2, heads = 2 }";
 
     fn new(Options { layers: depth, heads }: Options, context: &Context) -> Result<Self> {
         let (head, width, mut declarations) =

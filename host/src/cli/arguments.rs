@@ -90,7 +90,7 @@ pub enum Command {
     },
     /// Check libtorch, the hardware and the plugins, and say how to fix what is wrong
     Doctor,
-    /// List, describe, make, build and install plugins
+    /// List, describe, make, build, check and install plugins
     #[command(subcommand)]
     Plugin(PluginCommand),
     /// Print a script that completes this command in a shell
@@ -124,6 +124,8 @@ pub enum PluginCommand {
         /// The folder of its Cargo.toml
         dir: PathBuf,
     },
+    /// Run the conformance suite on each component of a plugin
+    Check(PluginCheck),
     /// Put a plugin into $SCONCE_HOME/plugins. It is code, and will run with your rights
     Install(PluginSource),
     /// Remove the installed library that has this component
@@ -131,6 +133,18 @@ pub enum PluginCommand {
         /// The component's name
         name: String,
     },
+}
+
+#[derive(Args)]
+pub struct PluginCheck {
+    /// A crate to build, a library, or a folder of libraries
+    pub path: PathBuf,
+    /// Check only the components that this config names, with its options and its data
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// The time after which one check counts as hung
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
+    pub timeout: u32,
 }
 
 #[derive(Args)]

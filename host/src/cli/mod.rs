@@ -32,6 +32,7 @@ use crate::{Config, Program, logs, signals};
 pub fn main() -> ExitCode {
     Program::new().enter();
     signals::ignore_file_size_limit();
+    plugin::serve_if_checker();
     let arguments = Arguments::try_parse().unwrap_or_else(|error| {
         if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
             _ = writeln!(

@@ -60,6 +60,11 @@ impl Resolved {
         Ok(Self { config, settings, trainer, precision, uses_hub: false })
     }
 
+    /// `optimizer.lr`, or 1 for an optimizer with no such option.
+    pub fn peak_lr(&self) -> f64 {
+        self.config.get("optimizer.lr").and_then(Value::as_f64).unwrap_or(1.0)
+    }
+
     /// Checks and completes the options of the components in `sections`, before any of them is made.
     pub fn check(&mut self, registry: &Registry, sections: &[&str]) -> Result<()> {
         let config = &mut self.config;

@@ -62,6 +62,9 @@ impl Registry {
             let places: Vec<_> = self.places.iter().map(|place| place.display().to_string()).collect();
             help = format!("no {kind} is in {}; add a folder to SCONCE_PLUGIN_PATH.", places.join(", "));
         }
+        if self.entries.iter().all(|entry| entry.path.is_none()) {
+            help += " After `cargo install --git URL`, run `sconce plugin install --git URL` for the standard plugins.";
+        }
         help += match self.rejected.len() {
             0 => " `sconce plugin list` shows all components",
             _ => " `sconce plugin list` shows all components, and the files that could not be used",
@@ -118,6 +121,11 @@ pub struct Factory(abi::RArc<abi::FactoryBox>);
 impl Factory {
     pub fn schema(&self) -> Result<Value> {
         Ok(serde_json::from_str(&self.0.schema().into_result().map_err(Error::from_abi)?)?)
+    }
+
+    pub fn example(&self) -> Result<abi::Example> {
+        let offered = self.0.extension(abi::Example::ID.into()).into_option();
+        offered.map_or(Ok(abi::Example::default()), |example| example.take().map_err(Error::failure))
     }
 
     pub fn validate(&self, options: &Value) -> Result<()> {

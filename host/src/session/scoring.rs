@@ -148,7 +148,7 @@ impl Session {
         }
     }
 
-    fn one_pass(&self, batch: Batch) -> Result<Tensors> {
+    pub fn one_pass(&self, batch: Batch) -> Result<Tensors> {
         let batch = self.to_device(batch)?;
         let mut outputs = self.strategy.predict(&batch)?;
         outputs.try_map(|tensor| self.accelerator.to_host(tensor))?;

@@ -18,7 +18,7 @@ use display::Display;
 use plan::Plan;
 use progress::Progress;
 use provenance::Provenance;
-use sconce_plugin::{Error, Result, Split};
+use sconce_plugin::{Ability, Error, Result, Split};
 use serde::{Deserialize, Serialize};
 use step::Stepper;
 use summary::{Status, Summary};
@@ -130,7 +130,18 @@ impl Training {
             Callbacks::default()
         };
 
-        let plugins = provenance::of(&session.assembly.entries());
+        let is_recorded = session.world.rank == 0 && !is_dry_run;
+        let plugins =
+            if is_recorded { provenance::of(&session.assembly.entries()) } else { Provenance::new() };
+        if is_recorded
+            && session.world.size > 1
+            && session.strategy.abilities()?.contains(&Ability::ChangesMaths)
+        {
+            let strategy = session.strategy.name();
+            tracing::warn!(
+                "strategy `{strategy}` changes the maths: its result depends on the number of ranks"
+            );
+        }
         let mut training = Self { session, plan, stepper, callbacks, progress: Progress::default(), plugins };
         start.zip(record).map_or(Ok(()), |(start, record)| training.resume(start, record))?;
         Ok(training)

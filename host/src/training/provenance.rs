@@ -1,21 +1,43 @@
 //! Which build of each plugin a run uses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 use crate::registry::Entry;
 
-/// From `model mlp` to `0.1.0, crc32 1a2b3c4d`. A component that is part of the program has only its version.
-pub type Provenance = BTreeMap<String, String>;
+/// The build of one component.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Build {
+    /// The version of its crate.
+    pub version: String,
+    /// The checksum of its library, in hexadecimal. A component that is part of the program has none.
+    pub crc32: Option<String>,
+}
+
+impl fmt::Display for Build {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.version)?;
+        self.crc32.iter().try_for_each(|checksum| write!(f, ", crc32 {checksum}"))
+    }
+}
+
+/// By kind and name, as in `model mlp`.
+pub type Provenance = BTreeMap<String, Build>;
 
 pub fn of(entries: &[&Entry]) -> Provenance {
-    let build = |entry: &Entry| match entry.path.as_deref().and_then(checksum) {
-        Some(checksum) => format!("{}, crc32 {checksum:08x}", entry.version),
-        None => entry.version.clone(),
-    };
-    entries.iter().map(|entry| (format!("{} {}", entry.kind, entry.name), build(entry))).collect()
+    let (mut checksums, mut builds) = (HashMap::new(), Provenance::new());
+    for Entry { kind, name, version, path, .. } in entries {
+        let crc32 = path.as_ref().and_then(|path| *checksums.entry(path).or_insert_with(|| checksum(path)));
+        let build = Build { version: version.clone(), crc32: crc32.map(|crc32| format!("{crc32:08x}")) };
+        builds.insert(format!("{kind} {name}"), build);
+    }
+    builds
 }
 
 fn checksum(path: &Path) -> Option<u32> {
@@ -31,7 +53,7 @@ fn checksum(path: &Path) -> Option<u32> {
 
 /// Those that both have. One that came or went is a change to the config.
 pub fn changes<'a>(old: &'a Provenance, new: &'a Provenance) -> impl Iterator<Item = String> + 'a {
-    let change = |(name, was): (&String, &String)| {
+    let change = |(name, was): (&String, &Build)| {
         new.get(name).filter(|is| *is != was).map(|is| format!("the {name}: {was} -> {is}"))
     };
     old.iter().filter_map(change)

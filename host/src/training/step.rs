@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use sconce_plugin::options::list;
 use sconce_plugin::{Ability, Error, Handle, Metric, Optimizer, Parameter, Result, Schedule, Tensor};
-use serde_json::Value;
 
 use super::changes::Stamp;
 use super::progress::Progress;
@@ -26,7 +25,7 @@ pub struct Rate {
 
 impl Rate {
     pub fn new(assembly: &mut Assembly, total_steps: Option<u64>) -> Result<Self> {
-        let peak = assembly.resolved.config.get("optimizer.lr").and_then(Value::as_f64).unwrap_or(1.0);
+        let peak = assembly.resolved.peak_lr();
         (assembly.facts.peak_lr, assembly.facts.total_steps) = (Some(peak), total_steps);
         Ok(Self { peak, schedule: assembly.make_optional("schedule")? })
     }

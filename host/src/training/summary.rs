@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
 use super::progress::Seconds;
+use super::provenance::Build;
 use crate::metrics::Metrics;
 
 /// How a run ended.
@@ -46,8 +47,8 @@ pub struct Summary {
     pub world_size: usize,
     /// Steps over the time that they took, without validation and checkpoints.
     pub steps_per_second: f64,
-    /// The version of each component, and a checksum of its library.
-    pub plugins: BTreeMap<String, String>,
+    /// The build of each component, by its kind and name, as in `model mlp`.
+    pub plugins: BTreeMap<String, Build>,
     /// The most resident memory of each rank's process.
     pub peak_memory_bytes: Vec<u64>,
     /// The same on each rank's device, if that has its own.

@@ -9,7 +9,7 @@ use abi_stable::{
     StableAbi, declare_root_module_statics, export_root_module, package_version_strings, sabi_trait,
 };
 
-use crate::{ComponentRef, Extension, HostRef, Outcome, RBox, ROption, RStr, RString, RVec};
+use crate::{ComponentRef, Extension, HostRef, Outcome, RBox, ROption, RSlice, RStr, RString, RVec};
 
 /// Makes one named component. Options are JSON objects.
 #[sabi_trait]
@@ -26,6 +26,26 @@ pub trait Factory: Send + Sync {
 }
 
 pub type FactoryBox = Factory_TO<'static, RBox<()>>;
+
+/// An extension of a [`Factory`]: what its component can be tried with.
+#[repr(C)]
+#[derive(StableAbi, Default)]
+pub struct Example {
+    /// Sections of a config, as TOML.
+    pub config: RStr<'static>,
+    pub files: RVec<ExampleFile>,
+}
+
+impl Example {
+    pub const ID: &str = "example-1";
+}
+
+#[repr(C)]
+#[derive(StableAbi)]
+pub struct ExampleFile {
+    pub path: RStr<'static>,
+    pub content: RSlice<'static, u8>,
+}
 
 #[repr(C)]
 #[derive(StableAbi)]

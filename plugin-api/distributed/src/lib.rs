@@ -18,6 +18,6 @@ mod transport;
 mod watch;
 
 pub use batch_norm::SyncBatchNorm;
-pub use data_parallel::{DataParallel, Options};
+pub use data_parallel::DataParallel;
 pub use processes::{Backend, Caller, Processes};
 pub use tensor::{DistTensor, Placement, ProcessMesh};

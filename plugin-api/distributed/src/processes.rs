@@ -37,6 +37,7 @@ pub enum Backend {
 
 /// What the process that was asked for the work does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Caller {
     /// It is a rank: the first, which starts its peers, or the one that a launcher made it.
     IsRank,

@@ -1,6 +1,10 @@
 //! CPU kernels on plain slices of `float32`. `sconce-layers` puts them under autograd.
 //!
 //! Their shapes alone decide the order of their sums, so runs repeat.
+//!
+//! It is a part of those crates, not for plugins, and may change.
+
+#![doc(hidden)]
 
 pub mod attention;
 pub mod dropout;

@@ -10,19 +10,24 @@ mod links;
 use std::path::{Path, PathBuf};
 
 pub use cuda::{CUDA_LIBRARY, fetch_cuda, find_cuda, loaded};
+#[doc(hidden)]
 pub use fetch::{fetch, pip, staged};
-pub use find::{Libtorch, find, home};
+pub use find::home;
+#[doc(hidden)]
+pub use find::{Libtorch, find};
 
 /// The one libtorch version that this Sconce is built for. It must be the one that the workspace's `tch` needs.
 pub const VERSION: &str = "2.11.0";
 
 /// The file that the host opens before any plugin that needs it.
+#[doc(hidden)]
 pub const LIBRARY: &str = "libtorch_cpu.so";
 
 /// An error that already reads as a sentence for the user.
 pub type Result<T> = std::result::Result<T, String>;
 
 /// Fails on a platform that Sconce does not run on.
+#[doc(hidden)]
 pub fn check_platform() -> Result<()> {
     use std::env::consts::{ARCH, OS};
     if OS == "linux" && matches!(ARCH, "x86_64" | "aarch64") && cfg!(target_env = "gnu") {
@@ -50,6 +55,7 @@ pub fn link() {
 }
 
 /// The folder that builds compile and link against: the value of `LIBTORCH`.
+#[doc(hidden)]
 pub fn build_folder() -> Result<PathBuf> {
     let folder =
         std::env::var_os("LIBTORCH").map(PathBuf::from).filter(|folder| folder.join("include").is_dir());

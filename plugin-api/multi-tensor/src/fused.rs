@@ -18,6 +18,9 @@ const STATE_VERSION: u32 = 1;
 
 /// The options and the maths of an optimizer. Register it as [`Fused<YourMethod>`](Fused).
 pub trait Method: DeserializeOwned + JsonSchema + Send + 'static {
+    /// As [`Component::EXAMPLE`].
+    const EXAMPLE: &str = "";
+
     /// The names of the tensors that its rules keep for each parameter.
     const STATE: &'static [&'static str];
 
@@ -175,6 +178,7 @@ pub struct Fused<M> {
 
 impl<M: Method> Component for Fused<M> {
     type Options = M;
+    const EXAMPLE: &str = M::EXAMPLE;
 
     fn new(method: M, context: &Context) -> Result<Self> {
         method.check()?;

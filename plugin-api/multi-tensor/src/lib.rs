@@ -8,6 +8,7 @@ mod engine;
 mod floats;
 mod fused;
 mod packed;
+#[doc(hidden)]
 pub mod plan;
 mod rule;
 mod simd;
@@ -15,4 +16,6 @@ mod simd;
 pub use engine::{Engine, Job};
 pub use fused::{Fused, Group, Method, Pass, Slot};
 pub use rule::Rule;
-pub use simd::{Simd, vectorised};
+pub use simd::Simd;
+#[doc(hidden)]
+pub use simd::vectorised;

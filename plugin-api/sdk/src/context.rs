@@ -15,6 +15,15 @@ pub trait Component: Sized + 'static {
     /// The other keys of its section. Deny unknown fields; doc comments become its help.
     type Options: DeserializeOwned + JsonSchema;
 
+    /// The sections of a config with which `sconce plugin check` tries it, if it needs options or partners.
+    ///
+    /// Each takes the place of one of a built-in config. Its own section needs no `name`. Paths may name
+    /// `digits.csv`, the graph `karate`, and the [`EXAMPLE_FILES`](Self::EXAMPLE_FILES).
+    const EXAMPLE: &str = "";
+
+    /// Small files for that config, by their relative paths.
+    const EXAMPLE_FILES: &[(&str, &[u8])] = &[];
+
     /// Checks the options and makes the component. Leave the reading of data to later methods.
     fn new(options: Self::Options, context: &Context) -> Result<Self>;
 }

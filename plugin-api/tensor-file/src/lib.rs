@@ -44,6 +44,7 @@ pub struct Digest {
 }
 
 /// The error for a file of a checkpoint that is not as it was written.
+#[doc(hidden)]
 pub fn damaged(path: &Path, why: impl Display) -> Error {
     Error::input(format!("{} is damaged: {why}", path.display()))
         .with_help("use another checkpoint, or a backup of this one")
@@ -62,6 +63,7 @@ pub fn write(
 }
 
 /// As [`write`], of tensors that are listed by type, name and shape, and that `make` gives one at a time.
+#[doc(hidden)]
 pub fn write_each(
     file: impl Write,
     path: &Path,
@@ -111,6 +113,7 @@ pub fn read(path: &Path, digest: Option<&Digest>) -> Result<(Tensors, HashMap<St
 
 /// The memory of a file's tensors.
 #[derive(Clone)]
+#[doc(hidden)]
 pub struct Mapping(Arc<MmapRaw>);
 
 impl Mapping {
@@ -122,6 +125,7 @@ impl Mapping {
 }
 
 /// As [`read`], and also gives the mapping.
+#[doc(hidden)]
 pub fn map(path: &Path, digest: Option<&Digest>) -> Result<(Tensors, HashMap<String, String>, Mapping)> {
     if path.metadata().is_ok_and(|found| !found.is_file()) {
         return Err(Error::reading(path, "it is not a plain file"));

@@ -4,6 +4,7 @@
 //! re-exported [`tch`], so that the versions agree.
 
 pub mod autocast;
+#[doc(hidden)]
 pub mod c10d;
 mod convert;
 pub mod cpu;

@@ -66,6 +66,8 @@ impl<N: Network> From<N> for Torch<N> {
 
 impl<N: Network + Component> Component for Torch<N> {
     type Options = N::Options;
+    const EXAMPLE: &str = N::EXAMPLE;
+    const EXAMPLE_FILES: &[(&str, &[u8])] = N::EXAMPLE_FILES;
 
     fn new(options: N::Options, context: &Context) -> Result<Self> {
         N::new(options, context).map(Self::from)

@@ -48,6 +48,7 @@ struct Active {
 
 impl Component for Cuda {
     type Options = Options;
+    const EXAMPLE: &str = "accelerator.deterministic = true";
 
     fn new(options: Options, context: &Context) -> Result<Self> {
         if context.is_fetching() {

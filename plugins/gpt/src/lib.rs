@@ -52,6 +52,8 @@ struct Gpt {
 
 impl Component for Gpt {
     type Options = Options;
+    const EXAMPLE: &str = "data = { name = 'text', path = 'digits.csv', context = 16 }
+        model = { layers = 2, heads = 2, width = 16 }";
 
     fn new(options: Options, context: &Context) -> Result<Self> {
         let pretrained = options.pretrained.as_deref().map(Pretrained::new);

@@ -11,6 +11,7 @@ mod pool;
 mod prefetch;
 mod setup;
 mod topology;
+mod trial;
 
 use std::sync::Arc;
 
@@ -46,6 +47,8 @@ struct GraphData<const KIND: u8> {
 
 impl<const KIND: u8> Component for GraphData<KIND> {
     type Options = Options;
+    const EXAMPLE: &str = if KIND == GRAPHS { trial::GRAPHS } else { trial::ONE_GRAPH };
+    const EXAMPLE_FILES: &[(&str, &[u8])] = trial::FILES;
 
     fn new(options: Options, context: &Context) -> Result<Self> {
         if let Some(shuffle) = options.shuffle {

@@ -70,6 +70,7 @@ const GIN: u8 = 3;
 
 impl<const KIND: u8> Component for Gnn<KIND> {
     type Options = Options;
+    const EXAMPLE: &str = "data = { name = 'node-data', path = 'karate', undirected = true }";
 
     fn new(mut options: Options, context: &Context) -> Result<Self> {
         options.norm = options.norm.in_context(context)?;

@@ -71,6 +71,7 @@ struct NeighborSampler {
 
 impl Component for NeighborSampler {
     type Options = Options;
+    const EXAMPLE: &str = "sampler.num_neighbors = [3, 2]";
 
     fn new(options: Options, _: &Context) -> Result<Self> {
         let lists: Vec<_> = match &options.num_neighbors {

@@ -36,6 +36,7 @@ struct TableData {
 
 impl Component for TableData {
     type Options = Options;
+    const EXAMPLE: &str = "data = { path = 'digits.csv', target = 'label' }";
 
     fn new(options: Options, context: &Context) -> Result<Self> {
         splits::fractions(&options)?;

@@ -29,6 +29,8 @@ struct Text {
 
 impl Component for Text {
     type Options = Options;
+    const EXAMPLE: &str = "data = { path = 'digits.csv', context = 16 }
+        model = { name = 'gpt', layers = 1, heads = 2, width = 16 }";
 
     fn new(options: Options, context: &Context) -> Result<Self> {
         options.check()?;

@@ -50,6 +50,8 @@ struct Returned {
 
 impl Component for TorchScript {
     type Options = Options;
+    const EXAMPLE: &str = "model.path = 'linear.pt'";
+    const EXAMPLE_FILES: &[(&str, &[u8])] = &[("linear.pt", include_bytes!("../example/linear.pt"))];
 
     fn new(options: Options, context: &Context) -> Result<Self> {
         let (path, schema) = (&*options.path, context.schema()?);

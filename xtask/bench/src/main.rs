@@ -7,6 +7,7 @@ mod fixed_model;
 mod gpu;
 mod graphs;
 mod measure;
+mod plugins;
 mod ranks;
 mod saving;
 mod sharding;
@@ -24,11 +25,13 @@ const ALONE: &str = "SCONCE_BENCHMARK";
 
 type Benchmark = (&'static str, fn(&Bench) -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 18] = [
+const BENCHMARKS: [Benchmark; 20] = [
     ("steps", digits::steps),
     ("boundary", digits::boundary),
     ("command", digits::command),
     ("logging", digits::logging),
+    ("listing", plugins::listing),
+    ("memory", plugins::memory),
     ("adam", adam::adam),
     ("saving", saving::saving),
     ("table", table::table),

@@ -1,8 +1,8 @@
 //! `sconce plugin build`: cargo, on this host's libtorch.
 
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, fs};
 
 use sconce_plugin::{Error, Result};
 use serde_json::{Value, json};
@@ -88,7 +88,6 @@ fn link_folder() -> Result<PathBuf> {
     };
     let key = crc32fast::hash(libtorch.folder.as_os_str().as_encoded_bytes());
     let folder = super::install::home()?.join(format!("cache/link-{key:08x}"));
-    fs::create_dir_all(&folder).map_err(|cause| Error::writing(&folder, cause))?;
     libtorch.prepare_for_builds(&folder).map_err(Error::failure)?;
     Ok(folder)
 }

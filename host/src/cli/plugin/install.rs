@@ -1,8 +1,6 @@
 //! `sconce plugin install` and `remove`, which manage `plugins` in Sconce's home folder.
 
-use std::fs::{self, File, Permissions};
-use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -12,6 +10,7 @@ use serde_json::json;
 use super::build::{build, run};
 use crate::cli::arguments::PluginSource;
 use crate::cli::report::Report;
+use crate::files;
 use crate::registry::{Entry, Registry, scan};
 
 pub fn home() -> Result<PathBuf> {
@@ -26,13 +25,13 @@ fn installed(folder: &Path) -> Vec<Entry> {
 
 pub fn install(PluginSource { file, path, git }: PluginSource, plugin_path: &[PathBuf]) -> Result<Report> {
     let folder = home()?.join("plugins");
-    fs::create_dir_all(&folder)
-        .map_err(|cause| Error::input(format!("cannot create {}: {cause}", folder.display())))?;
-    let (folder, scratch) =
-        (folder.canonicalize()?, tempfile::Builder::new().prefix(".build").tempdir_in(&folder)?);
+    files::create_folder(&folder)?;
+    let (folder, mut scratch) = (folder.canonicalize()?, None);
     let libraries = match (path, git) {
         (Some(path), _) => build(&path)?,
         (_, Some(url)) => {
+            // Not in /tmp, which may be too small for a build.
+            let scratch = scratch.insert(tempfile::Builder::new().prefix(".build").tempdir_in(&folder)?);
             let mut clone = Command::new("git");
             run(clone
                 .args(["clone", "--quiet", "--depth=1", "--recurse-submodules", "--", &url])
@@ -42,7 +41,11 @@ pub fn install(PluginSource { file, path, git }: PluginSource, plugin_path: &[Pa
         _ => Vec::from_iter(file),
     };
 
-    // Every library is judged before any is installed.
+    // Machines that share the folder take turns, and every library is judged before any is installed.
+    let lock = folder.with_extension("lock");
+    let _turn = File::create(&lock)
+        .and_then(|file| file.lock().map(|()| file))
+        .map_err(|cause| Error::writing(&lock, cause))?;
     let (before, mut added) = (installed(&folder), Vec::new());
     let target = |library: &Path| folder.join(library.file_name().unwrap_or_default());
     for library in &libraries {
@@ -70,7 +73,8 @@ pub fn install(PluginSource { file, path, git }: PluginSource, plugin_path: &[Pa
         }
     }
     for library in &libraries {
-        copy(library, &target(library)).map_err(|cause| Error::writing(&target(library), cause))?;
+        // A running job keeps the file that it has loaded, and a starting one never sees a part.
+        files::replace(&target(library), fs::read(library).map_err(|cause| Error::reading(library, cause))?)?;
     }
     let registry = Registry::discover(plugin_path)?;
     for entry in &added {
@@ -88,16 +92,6 @@ pub fn install(PluginSource { file, path, git }: PluginSource, plugin_path: &[Pa
         }
     }
     Ok(report("installed", &added))
-}
-
-/// By a rename, so that a running job keeps the file that it has loaded, and a starting one never sees a part.
-fn copy(from: &Path, to: &Path) -> io::Result<()> {
-    let mut partial = tempfile::Builder::new()
-        .permissions(Permissions::from_mode(0o755))
-        .tempfile_in(to.with_file_name(""))?;
-    io::copy(&mut File::open(from)?, &mut partial)?;
-    partial.as_file().sync_all()?;
-    Ok(partial.persist(to).map(drop)?)
 }
 
 /// Removes each library that has a component of that name, and so its other components too.

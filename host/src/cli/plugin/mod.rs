@@ -1,13 +1,16 @@
-//! `sconce plugin`: what components there are, and making, building and installing more.
+//! `sconce plugin`: what components there are, and making, building, checking and installing more.
 
 mod build;
+mod check;
 mod install;
 mod new;
 mod schema;
+mod sdk;
 mod show;
 
 use std::path::PathBuf;
 
+pub use check::serve_if_checker;
 pub use new::KINDS;
 use sconce_plugin::Result;
 
@@ -23,6 +26,7 @@ pub fn run(command: PluginCommand, plugin_path: &[PathBuf]) -> Result<Report> {
         PluginCommand::Schema => schema::schema(&registry()?),
         PluginCommand::New { kind, dir } => new::new(&kind, &dir),
         PluginCommand::Build { dir } => build::report(&dir),
+        PluginCommand::Check(arguments) => check::check(&arguments, plugin_path),
         PluginCommand::Install(source) => install::install(source, plugin_path),
         PluginCommand::Remove { name } => install::remove(&name),
     }

@@ -1,14 +1,14 @@
 //! `sconce plugin new`: a small crate that already works.
 
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::fs;
+use std::path::Path;
 
 use sconce_plugin::{Error, Result};
 use serde_json::json;
 
-use crate::cli::init;
+use super::sdk::Sdk;
 use crate::cli::report::Report;
-use crate::files;
+use crate::{examples, files};
 
 /// A kind, its source, and the lines of a config that choose it. `NAME` stands for the component's.
 type Template = (&'static str, &'static str, &'static str);
@@ -30,12 +30,6 @@ pub const KINDS: [Template; 8] = templates! {
     "callback": "[[callbacks]]\nname = \"NAME\"\nmonitor = \"val_acc\"\nat_least = 0.95",
 };
 
-const KARATE: [(&str, &str); 3] = [
-    ("example.toml", include_str!("../../../../examples/karate.toml")),
-    ("karate/nodes.csv", include_str!("../../../../examples/karate/nodes.csv")),
-    ("karate/edges.csv", include_str!("../../../../examples/karate/edges.csv")),
-];
-
 pub fn new(kind: &str, folder: &Path) -> Result<Report> {
     let (_, source, section) = KINDS
         .into_iter()
@@ -49,10 +43,10 @@ pub fn new(kind: &str, folder: &Path) -> Result<Report> {
     } else if folder.exists() && !fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_none()) {
         return Err(Error::input(format!("{} exists, and is not an empty folder", folder.display())));
     }
-    let sdk = sdk()?;
+    let sdk = Sdk::find()?;
     let mut content = match kind {
-        "sampler" => Vec::from(KARATE.map(|(file, text)| (file, text.to_owned()))),
-        _ => init::example()?.into(),
+        "sampler" => Vec::from(examples::KARATE.map(|(file, text)| (file, text.to_owned()))),
+        _ => examples::digits()?.into(),
     };
     content[0] = ("example.toml", with_section(&content[0].1, &section.replace("NAME", &name)));
     if kind == "data-module" {
@@ -63,16 +57,16 @@ pub fn new(kind: &str, folder: &Path) -> Result<Report> {
         ("src/lib.rs", source.replace("NAME", &name)),
         (".gitignore", "/target\n/runs\n".to_owned()),
     ]);
-    // The versions that the SDK was tested with.
-    content.extend(fs::read_to_string(sdk.with_file_name("Cargo.lock")).map(|lock| ("Cargo.lock", lock)));
+    content.extend(sdk.lock_file().map(|lock| ("Cargo.lock", lock)));
     for (file, text) in content {
         let path = folder.join(file);
-        fs::create_dir_all(path.with_file_name(""))
-            .map_err(|cause| Error::input(format!("cannot create {}: {cause}", folder.display())))?;
+        files::create_folder(&path.with_file_name(""))?;
         files::replace(&path, &text)?;
     }
     let folder = folder.display().to_string();
-    let next = format!("sconce plugin install --path {folder} && sconce fit {folder}/example.toml");
+    let next = format!(
+        "sconce plugin check {folder} && sconce plugin install --path {folder} && sconce fit {folder}/example.toml"
+    );
     Ok(Report::new(
         json!({"status": "finished", "kind": kind, "name": name, "path": folder}),
         format!("wrote the {kind} `{name}`; to try it: {next}\n"),
@@ -88,30 +82,12 @@ fn with_section(config: &str, section: &str) -> String {
     lines.flat_map(|line| [line, "\n"]).collect()
 }
 
-fn manifest(name: &str, sdk: &Path, has_graphs: bool) -> String {
+fn manifest(name: &str, sdk: &Sdk, has_graphs: bool) -> String {
     let crates = [("sconce-graph", "graph"), ("sconce-plugin", "sdk")];
-    let dependency = |(name, folder): &(&str, &str)| {
-        format!("{name} = {{ path = {} }}\n", toml::Value::from(sdk.join(folder).display().to_string()))
-    };
+    let dependency = |(name, folder): &(&str, &str)| format!("{name} = {}\n", sdk.dependency(folder));
     let own = String::from_iter(crates[usize::from(!has_graphs)..].iter().map(dependency));
     format!(
         "[package]\nname = \"{name}\"\nversion = \"0.1.0\"\nedition = \"2024\"\n\n[lib]\ncrate-type = [\"cdylib\"]\n\n\
          [dependencies]\nschemars = \"1\"\n{own}serde = {{ version = \"1\", features = [\"derive\"] }}\n\n[workspace]\n"
     )
-}
-
-/// The crates are not published, so they are those of the archive or the checkout that this command came from.
-fn sdk() -> Result<PathBuf> {
-    let places = [
-        env::current_exe()?.with_file_name("../share/sconce/plugin-api"),
-        Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("plugin-api"),
-    ];
-    places.iter().find_map(|place| place.canonicalize().ok()).ok_or_else(|| {
-        Error::input(format!(
-            "the SDK's source is neither in {} nor in {}",
-            places[0].display(),
-            places[1].display()
-        ))
-        .with_help("keep the archive's `share` folder beside `bin`, or install Sconce again")
-    })
 }

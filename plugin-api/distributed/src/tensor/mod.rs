@@ -13,6 +13,7 @@ use sconce_torch::tch::Tensor;
 
 /// How a tensor lies along one dimension of a mesh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Placement {
     /// Each rank has a stretch of this dimension of the tensor. Stretches may be uneven, or empty.
     Shard(usize),

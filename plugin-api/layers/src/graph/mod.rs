@@ -6,6 +6,8 @@ mod attention;
 mod convolutions;
 
 pub use adjacency::Adjacency;
-pub use aggregate::{aggregate, aggregate_with_libtorch};
+pub use aggregate::aggregate;
+#[doc(hidden)]
+pub use aggregate::aggregate_with_libtorch;
 pub use attention::GatConv;
 pub use convolutions::{Convolution, GcnConv, GinConv, Messages, SageConv, Widths};

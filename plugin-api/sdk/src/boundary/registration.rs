@@ -87,6 +87,7 @@ pub struct Registration {
     pub name: &'static str,
     pub version: &'static str,
     pub aliases: &'static str,
+    example: (&'static str, &'static [(&'static str, &'static [u8])]),
     schema: fn() -> Value,
     validate: fn(&Value) -> Result<()>,
     create: fn(&Value, &Context) -> Result<abi::ComponentRef>,
@@ -113,6 +114,7 @@ impl Registration {
             name,
             version,
             aliases,
+            example: (C::EXAMPLE, C::EXAMPLE_FILES),
             schema: options::schema_of::<C::Options>,
             validate,
             create,
@@ -153,8 +155,14 @@ impl abi::Factory for Factory {
         })
     }
 
-    fn extension(&self, _: RStr<'_>) -> ROption<abi::Extension> {
-        ROption::RNone
+    fn extension(&self, id: RStr<'_>) -> ROption<abi::Extension> {
+        let (config, files) = self.0.example;
+        let file = |&(path, content): &(&'static str, &'static [u8])| abi::ExampleFile {
+            path: path.into(),
+            content: content.into(),
+        };
+        let example = || abi::Example { config: config.into(), files: files.iter().map(file).collect() };
+        (id == abi::Example::ID).then(|| abi::Extension::new(example())).into()
     }
 }
 

@@ -25,6 +25,8 @@ pub enum Ability {
     Rehearses,
     /// A strategy shares the statistics of batch norms when [asked to](crate::Context::syncs_batchnorm).
     SyncsBatchNorm,
+    /// A strategy's result depends on the number of ranks. The host warns of it, and does not hold it to one rank's.
+    ChangesMaths,
     /// One that is newer than this SDK.
     #[doc(hidden)]
     #[serde(other)]

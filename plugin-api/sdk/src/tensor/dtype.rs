@@ -8,29 +8,62 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum DType {
+    #[serde(rename = "float16")]
+    F16,
+    #[serde(rename = "bfloat16")]
+    BF16,
+    #[serde(rename = "float32")]
+    F32,
+    #[serde(rename = "float64")]
+    F64,
+    #[serde(rename = "int8")]
+    I8,
+    #[serde(rename = "int16")]
+    I16,
+    #[serde(rename = "int32")]
+    I32,
+    #[serde(rename = "int64")]
+    I64,
+    #[serde(rename = "uint8")]
+    U8,
+    #[serde(rename = "uint16")]
+    U16,
+    #[serde(rename = "uint32")]
+    U32,
+    #[serde(rename = "uint64")]
+    U64,
+    #[serde(rename = "bool")]
+    Bool,
+}
+
+impl DType {
+    /// The bytes of one element.
+    pub fn size(self) -> usize {
+        usize::from(self.to_dlpack().bits / 8)
+    }
+
+    /// Whether it is a floating-point type.
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    /// DLPack's description of it.
+    pub fn to_dlpack(self) -> DlDataType {
+        let (code, bits) = self.code_and_bits();
+        DlDataType { code, bits, lanes: 1 }
+    }
+}
+
 macro_rules! dtypes {
     ($($variant:ident $name:literal $code:literal $bits:literal $($rust:ty)?;)*) => {
-        /// The type of a tensor's elements.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-        #[non_exhaustive]
-        pub enum DType {
-            $(#[doc = concat!("`", $name, "`")] #[serde(rename = $name)] $variant,)*
-        }
-
         impl DType {
-            /// The bytes of one element.
-            pub fn size(self) -> usize {
-                usize::from(self.to_dlpack().bits / 8)
-            }
-
-            /// Whether it is a floating-point type.
-            pub fn is_float(self) -> bool {
-                matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
-            }
-
-            #[doc(hidden)]
-            pub fn to_dlpack(self) -> DlDataType {
-                match self { $(Self::$variant => DlDataType { code: $code, bits: $bits, lanes: 1 },)* }
+            fn code_and_bits(self) -> (u8, u8) {
+                match self { $(Self::$variant => ($code, $bits),)* }
             }
 
             pub(crate) fn from_dlpack(dtype: DlDataType) -> Result<Self> {
@@ -81,7 +114,12 @@ impl Device {
     /// Memory that the host can read.
     pub const CPU: Self = Self::new(1, 0);
 
-    /// Device `index` of DLPack's device type `kind`: 1 is the CPU, 2 CUDA, 12 a device of one's own.
+    /// One of a type that DLPack does not know, as [opaque tensors](crate::Tensor::opaque) are on.
+    pub const fn own(index: i32) -> Self {
+        Self::new(12, index)
+    }
+
+    /// Device `index` of DLPack's device type `kind`: 1 is the CPU, and 2 CUDA.
     pub const fn new(kind: i32, index: i32) -> Self {
         Self(DlDevice { kind, index })
     }

@@ -7,6 +7,7 @@ mod access;
 mod buffer;
 mod dtype;
 mod named;
+mod opaque;
 
 use std::fmt;
 use std::sync::atomic::AtomicIsize;
@@ -28,21 +29,22 @@ use crate::Result;
 pub struct Tensor(pub(crate) abi::Tensor);
 
 impl Tensor {
+    /// A tensor of another framework or device, through the `Storage` of `sconce-abi`.
+    ///
     /// # Safety
     ///
     /// For as long as `storage` lives, its view must describe memory that it keeps alive.
-    #[doc(hidden)]
     pub unsafe fn from_storage(storage: impl abi::Storage + 'static) -> Self {
         let storage = abi::Storage_TO::from_value(storage, abi::TD_Opaque);
         Self(abi::RArc::new(abi::TensorCell { borrows: AtomicIsize::new(0), storage }))
     }
 
-    #[doc(hidden)]
+    /// The object of the named framework that stands behind it, or null.
     pub fn native(&self, framework: &str) -> *const std::ffi::c_void {
         self.0.storage.native(framework.into())
     }
 
-    #[doc(hidden)]
+    /// Its DLPack view.
     pub fn view(&self) -> abi::DlTensor {
         self.0.storage.view()
     }

@@ -1,0 +1,23 @@
+//! The configs and the data that are built into the command. Each list of files starts with its config.
+
+use std::io::Read;
+
+use flate2::read::GzDecoder;
+use sconce_plugin::Result;
+
+pub const KARATE: [(&str, &str); 3] = [
+    ("karate.toml", include_str!("../assets/karate.toml")),
+    ("karate/nodes.csv", include_str!("../assets/karate/nodes.csv")),
+    ("karate/edges.csv", include_str!("../assets/karate/edges.csv")),
+];
+
+/// Sections for the conformance suite, by their use.
+pub const FOR_CHECKS: &str = include_str!("../assets/check.toml");
+
+/// Unpacked, so that the data can be opened and used as a pattern.
+pub fn digits() -> Result<[(&'static str, String); 2]> {
+    let mut data = String::new();
+    GzDecoder::new(&include_bytes!("../assets/digits.csv.gz")[..]).read_to_string(&mut data)?;
+    let config = include_str!("../assets/digits.toml").replace("digits.csv.gz", "digits.csv");
+    Ok([("digits.toml", config), ("digits.csv", data)])
+}

@@ -1,0 +1,66 @@
+//! Tensors: a counted handle with a DLPack view.
+
+use std::ffi::c_void;
+use std::sync::atomic::AtomicIsize;
+
+use abi_stable::{StableAbi, sabi_trait};
+
+use crate::{Extension, RArc, RBox, RCowStr, ROption, RStr};
+
+/// DLPack's `DLDevice`.
+#[repr(C)]
+#[derive(StableAbi, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DlDevice {
+    pub kind: i32,
+    pub index: i32,
+}
+
+/// DLPack's `DLDataType`.
+#[repr(C)]
+#[derive(StableAbi, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DlDataType {
+    pub code: u8,
+    pub bits: u8,
+    pub lanes: u16,
+}
+
+/// DLPack's `DLTensor`. Its pointers hold while the storage lives and is not resized.
+#[repr(C)]
+#[derive(StableAbi, Clone, Copy)]
+pub struct DlTensor {
+    pub data: *mut c_void,
+    pub device: DlDevice,
+    pub ndim: i32,
+    pub dtype: DlDataType,
+    pub shape: *const i64,
+    /// In elements, never negative. Null means row-major.
+    pub strides: *const i64,
+    pub byte_offset: u64,
+}
+
+/// What stands behind a tensor: a plain buffer, a libtorch tensor, or a device's own object.
+#[sabi_trait]
+pub trait Storage: Send + Sync {
+    fn view(&self) -> DlTensor;
+    /// The object of the named framework that this storage is, or null.
+    fn native(&self, framework: RStr<'_>) -> *const c_void;
+    #[sabi(last_prefix_field)]
+    fn extension(&self, id: RStr<'_>) -> ROption<Extension>;
+}
+
+#[repr(C)]
+#[derive(StableAbi)]
+pub struct TensorCell {
+    /// The number of live readers of the memory, or -1 while it is being written.
+    pub borrows: AtomicIsize,
+    pub storage: Storage_TO<'static, RBox<()>>,
+}
+
+pub type Tensor = RArc<TensorCell>;
+
+#[repr(C)]
+#[derive(StableAbi, Clone)]
+pub struct NamedTensor {
+    pub name: RCowStr<'static>,
+    pub tensor: Tensor,
+}
