@@ -49,6 +49,7 @@ fn a_file_is_fetched_once_and_a_download_that_fails_leaves_nothing() {
     };
     lab.write("hub.toml", lab.read("gpt.toml").replace("context", "tokenizer = 'me/good@v2', context"));
     lab.run("check hub.toml").fails(2, &["me/good", "sconce fetch"]);
+    online("fetch hub.toml trainer.max_epoch=1").fails(2, &["max_epoch"]);
     online("fetch hub.toml").succeeds();
     assert_eq!(lab.run("check hub.toml --json").json()["data"]["vocabulary"], 3);
     online("check hub.toml").succeeds();

@@ -87,7 +87,8 @@ fn page(mut components: Vec<Component>) -> String {
             } else {
                 format!("`{default}`")
             };
-            page += &format!("| `{name}` | {} | {default} |{help} |\n", form.replace('"', "`"));
+            let (form, help) = (form.replace('"', "`"), help.replace('|', "\\|"));
+            page += &format!("| `{name}` | {form} | {default} |{help} |\n");
         }
     }
     page

@@ -87,6 +87,9 @@ pub enum Command {
     Fetch {
         /// The run's config
         config: Option<PathBuf>,
+        /// Override a key of the config, as for `fit` (repeatable)
+        #[arg(long, value_name = "KEY=VALUE", requires = "config")]
+        set: Vec<String>,
     },
     /// Check libtorch, the hardware and the plugins, and say how to fix what is wrong
     Doctor,

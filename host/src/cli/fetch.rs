@@ -1,19 +1,16 @@
 //! `sconce fetch`: downloads all that a run will need.
 
-use std::path::PathBuf;
-
 use sconce_plugin::{Accelerator, Init, Model, Result};
 use serde_json::json;
 
 use super::report::Report;
 use crate::config::resolve::SECTIONS;
+use crate::runtime;
 use crate::session::{Job, open_data};
-use crate::{Config, runtime};
 
-pub fn fetch(config: Option<PathBuf>, plugin_path: Vec<PathBuf>) -> Result<Report> {
+pub fn fetch(job: Option<Job>) -> Result<Report> {
     let folder = runtime::obtain()?.folder.display().to_string();
-    if let Some(config) = config {
-        let job = Job { config: Config::load(config)?, plugin_path, ..Job::default() };
+    if let Some(job) = job {
         let mut assembly = job.assemble(&SECTIONS.map(|(section, _)| section))?;
         // Components download what they need when they first need it. The devices may be another machine's.
         assembly.facts.is_fetching = true;

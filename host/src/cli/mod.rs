@@ -90,7 +90,10 @@ fn run(Arguments { command, plugin_path, .. }: Arguments) -> Result<Report> {
         Command::Check(config) => check::check(&config.job(plugin_path)?),
         Command::Schedule { config, at } => schedule::schedule(&config.job(plugin_path)?, &at),
         Command::Init { dir } => init::init(&dir),
-        Command::Fetch { config } => fetch::fetch(config, plugin_path),
+        Command::Fetch { config, set } => {
+            let arguments = config.map(|config| ConfigArguments { config, overrides: Overrides { set } });
+            fetch::fetch(arguments.map(|arguments| arguments.job(plugin_path)).transpose()?)
+        }
         Command::Doctor => doctor::doctor(plugin_path),
         Command::Plugin(command) => plugin::run(command, &plugin_path),
         Command::Completions { shell } => {

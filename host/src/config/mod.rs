@@ -18,13 +18,23 @@ use serde_json::{Map, Value};
 const MOST_DEPTH: usize = 32;
 
 /// The description of a run, as `docs/config.md` defines it.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Config {
     values: Map<String, Value>,
     /// By dotted key. A key that is absent takes the origin of the nearest table above it.
     origins: BTreeMap<String, Origin>,
     file: Option<PathBuf>,
     /// Whether a run wrote it, so that its defaults are spelt out though the user never chose them.
+    is_resolved: bool,
+}
+
+/// How a config travels to a rank. `Config` does not derive these, so that the form is no promise.
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "Config")]
+pub(crate) struct Sent {
+    values: Map<String, Value>,
+    origins: BTreeMap<String, Origin>,
+    file: Option<PathBuf>,
     is_resolved: bool,
 }
 

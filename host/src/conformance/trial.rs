@@ -18,7 +18,7 @@ pub struct Order {
     pub kind: String,
     pub name: String,
     /// One that names the component. With none, it is tried on its own example.
-    pub config: Option<Config>,
+    pub config: Option<PathBuf>,
     pub plugin_path: Vec<PathBuf>,
     /// For all the files of the component's checks.
     pub folder: PathBuf,
@@ -48,7 +48,7 @@ impl Trial {
         let Some((section, _)) = SECTIONS.into_iter().find(|(_, other)| *other == kind) else {
             return Ok(None);
         };
-        let mut config = config.map_or_else(|| example(&registry, entry, section, &folder), Ok)?;
+        let mut config = config.map_or_else(|| example(&registry, entry, section, &folder), Config::load)?;
         let own = section_of(&config, entry).and_then(|key| config.get(&key).cloned());
 
         // Of the other components, only those that the work cannot do without stay.

@@ -25,6 +25,7 @@ const FLAG: &str = "--sconce-rank";
 
 #[derive(Deserialize, Serialize)]
 struct Order {
+    #[serde(with = "crate::config::Sent")]
     config: Config,
     plugin_path: Vec<PathBuf>,
     work: Work,

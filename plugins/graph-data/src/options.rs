@@ -159,9 +159,13 @@ impl Word {
 #[derive(Default, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Inputs {
+    /// What to train on.
     train: Option<Input>,
+    /// What to validate on, with the keys of `train`.
     val: Option<Input>,
+    /// What to test on, with the keys of `train`.
     test: Option<Input>,
+    /// What to predict, with the keys of `train`.
     predict: Option<Input>,
 }
 

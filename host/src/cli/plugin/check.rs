@@ -31,9 +31,9 @@ pub fn check(PluginCheck { path, config, timeout }: &PluginCheck, plugin_path: &
         if is_crate { build(path)? } else { scan::libraries(path).map_err(|why| refusal(path, &why))? };
     let mut entries = components(path, &libraries)?;
     let own = Some(path.join("example.toml")).filter(|example| is_crate && example.is_file());
-    let given = config.clone().or(own).map(Config::load).transpose()?;
-    let names =
-        |entry: &Entry| given.clone().filter(|config| conformance::section_of(config, entry).is_some());
+    let file = config.clone().or(own);
+    let given = file.as_ref().map(Config::load).transpose()?;
+    let names = |entry: &Entry| conformance::section_of(given.as_ref()?, entry).and(file.clone());
     if let Some(file) = config {
         entries.retain(|entry| names(entry).is_some());
         if entries.is_empty() {

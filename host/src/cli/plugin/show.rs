@@ -1,5 +1,7 @@
 //! `sconce plugin list` and `info`: what components there are, and what options they take.
 
+use std::mem;
+
 use sconce_plugin::{Error, Result, options};
 use serde_json::{Value, json};
 
@@ -89,13 +91,14 @@ fn explain(schema: &Value) -> String {
 }
 
 fn properties(schema: &Value, prefix: &str) -> String {
-    let mut text = String::new();
+    let (mut text, mut told) = (String::new(), &Value::Null);
     for (name, property) in schema["properties"].as_object().into_iter().flatten() {
         let is_required =
             schema["required"].as_array().is_some_and(|names| names.contains(&name.as_str().into()));
         let default = match &property["default"] {
             _ if is_required => ", required".to_owned(),
             Value::Null => String::new(),
+            Value::Object(table) if table.values().all(Value::is_null) => String::new(),
             value => format!(", default {value}"),
         };
         text += &format!("  {prefix}{name} ({}{default})\n", form(property));
@@ -106,7 +109,11 @@ fn properties(schema: &Value, prefix: &str) -> String {
                 .lines()
                 .map(|line| format!("      {line}\n")),
         );
-        text += &properties(property, &format!("{prefix}{name}."));
+        // A run of tables with the same keys lists them once.
+        if mem::replace(&mut told, &property["properties"]) != told {
+            text += &properties(property, &format!("{prefix}{name}."));
+        }
+        text += &properties(&property["additionalProperties"], &format!("{prefix}{name}.NAME."));
         text += &properties(&property["items"], &format!("{prefix}{name}[]."));
     }
     text
