@@ -55,7 +55,7 @@ fn every_standard_plugin_passes() {
     let lab = Lab::new();
     let report = lab.run(&format!("plugin check {} --json --timeout 600", built().display())).json();
     let passed = findings(&report, "passed");
-    assert_eq!(report["components"].as_array().unwrap().len(), 28);
+    assert_eq!(report["components"].as_array().unwrap().len(), 29);
     for [_, name, check, _] in findings(&report, "skipped") {
         assert!(
             name == "cuda-gpu" || check == "element-wise" || (name, check) == ("single", "ranks"),

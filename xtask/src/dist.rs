@@ -1,5 +1,6 @@
 //! The archive that works wherever it is unpacked.
 
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
@@ -23,7 +24,9 @@ pub fn dist() -> Result<PathBuf> {
     }
     let copy = |names: &[&str], to| run(Command::new("cp").current_dir(root()).arg("-r").args(names).arg(to));
     copy(&["README.md", "docs", "LICENSE-APACHE", "LICENSE-MIT"], &top)?;
-    copy(&["plugin-api", "Cargo.lock"], &share)?;
+    copy(&["plugin-api", "examples", "Cargo.lock"], &share)?;
+    // The examples build on the SDK beside them, and the manual looks for them beside itself.
+    symlink("share/sconce/examples", top.join("examples"))?;
 
     // The SDK's crates take their versions from the workspace, whose other members stay behind.
     let manifest = fs::read_to_string(root().join("Cargo.toml"))?;
@@ -33,7 +36,7 @@ pub fn dist() -> Result<PathBuf> {
 
     run(Command::new("tar")
         .current_dir(&folder)
-        .args(["--owner=0", "--group=0", "-czf"])
+        .args(["--owner=0", "--group=0", "--exclude=target", "--exclude=runs", "-czf"])
         .arg(&archive)
         .arg(&name))?;
     fs::remove_dir_all(top)?;
