@@ -108,7 +108,11 @@ fn each_check_fails_the_plugin_that_breaks_its_promise() {
             .find(|[_, _, check, _]| *check == fault)
             .unwrap_or_else(|| panic!("{fault}: {report:#}"));
         assert_has(found[3], &[words]);
+        assert!(fault != "trains" || findings(&report, "skipped").len() == 2, "a hang is waited for once");
     }
+    check_broken(&lab, "callback", "none", "--timeout 600")
+        .succeeds()
+        .prints(&["saves no state", "1 skipped"]);
     let report = check_broken(&lab, "optimizer", "none", "--json --timeout 600").json();
     assert_eq!(findings(&report, "passed").len(), 9);
     check_broken(&lab, "schedule", "pure", "")

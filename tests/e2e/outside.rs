@@ -154,7 +154,8 @@ fn a_made_up_device_trains_checkpoints_and_predicts_with_no_libtorch() {
     assert_eq!(lab.weights("resumed"), lab.weights("run"));
     run("predict run --to scores.csv").succeeds();
     assert_eq!(lab.rows("scores.csv")[3]["prediction"], "3");
-    lab.run("fit digits.toml accelerator.name=abacus").fails(1, &["DLPack device 12"]);
+    lab.run("fit digits.toml accelerator.name=abacus")
+        .fails(2, &["`mlp` cannot run on the accelerator `abacus`"]);
 }
 
 #[test]

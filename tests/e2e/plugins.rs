@@ -183,3 +183,13 @@ fn the_host_and_the_light_plugins_link_no_libtorch() {
         );
     }
 }
+
+#[test]
+fn what_a_plugin_prints_stays_out_of_the_json() {
+    let lab = Lab::new();
+    for ranks in [1, 2] {
+        let chatty = format!("optimizer={{name='sgd',lr=0.1,chats=true,on_rank={}}}", ranks - 1);
+        let fit = lab.fit(&format!("run-{ranks}"), &format!("{chatty} accelerator.devices={ranks}"));
+        assert_eq!(fit.says(&["stepping"]).json()["status"], "finished");
+    }
+}

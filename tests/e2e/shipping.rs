@@ -75,12 +75,20 @@ fn from_the_archive_each_kind_is_made_built_checked_installed_and_chosen_by_name
     commit.args(["-c", git]);
     Output::of(commit).succeeds();
     sconce("plugin remove my-model").succeeds();
+    lab.write("home/plugins/.build/left-by-an-interrupted-install", "");
     sconce(&format!("plugin install --git file://{}", lab.path("my-model").display())).succeeds();
     sconce("check my-model/example.toml").succeeds();
     assert_eq!(lab.list("home/plugins").len(), 8);
 
+    // An older crate of the same name must not pass for the one that was last built in the shared target folder.
+    sconce("plugin new schedule elsewhere/my-callback").succeeds();
+    sconce("plugin install --path elsewhere/my-callback").fails(2, &["callback `my-callback` would be lost"]);
+    sconce("plugin install --path my-callback").succeeds().prints(&["the callback `my-callback`"]);
+    sconce("plugin install my-callback").fails(2, &["`--path`"]);
+    sconce("plugin new model it's/mlp").succeeds().says(&["already"]).prints(&[r"check 'it'\''s/mlp'"]);
+
     lab.write("my-model/src/lib.rs", "fn broken(");
-    sconce("plugin build my-model").exits(1).says(&["unclosed delimiter", "`cargo` failed"]);
+    sconce("plugin build my-model").exits(1).says(&["unclosed delimiter", "cannot build my-model"]);
     lab.write("my-model/src/lib.rs", "");
     sconce("plugin build my-model").fails(2, &["registers no component"]);
     sconce("plugin build demo").fails(2, &["Cargo.toml"]);
@@ -111,7 +119,7 @@ fn an_install_replaces_the_file_whole_and_a_resume_names_the_plugin_that_changed
     let lab = Lab::new();
     let mut library = fs::read(built().join("libsconce_cosine_schedule.so")).unwrap();
     lab.write("libmine.so", &library);
-    assert_eq!(lab.run("plugin install libmine.so").succeeds().says(&["too"]).warnings(), 1);
+    assert_eq!(lab.run("plugin install libmine.so").succeeds().says(&["libmine.so now hides"]).warnings(), 1);
     let inode = || fs::metadata(lab.path("home/plugins/libmine.so")).unwrap().ino();
     let (first, _held) = (inode(), fs::File::open(lab.path("home/plugins/libmine.so")));
     lab.fit("run", "").succeeds();
@@ -127,6 +135,9 @@ fn an_install_replaces_the_file_whole_and_a_resume_names_the_plugin_that_changed
     lab.write("libmine.dll", &library);
     lab.write("libcut.so", &library[..1000]);
     lab.run("plugin install libother.so").fails(2, &["libmine.so already has", "plugin remove"]);
+    lab.write("other/libmine.so", fs::read(built().join("libsconce_single.so")).unwrap());
+    lab.run("plugin install other/libmine.so")
+        .fails(2, &["`cosine-schedule` would be lost", "plugin remove"]);
     lab.run("plugin install libmine.dll").fails(2, &["`.so`"]);
     for file in ["libcut.so", "digits.toml", "nothing.so", "run"] {
         lab.run(&format!("plugin install {file}")).fails(2, &[file]);
@@ -135,7 +146,7 @@ fn an_install_replaces_the_file_whole_and_a_resume_names_the_plugin_that_changed
     assert_eq!(lab.list("home/plugins"), ["libmine.so"]);
     lab.run("plugin remove cosine-schedule").succeeds();
     assert!(lab.list("home/plugins").is_empty());
-    lab.run("plugin remove mlp").fails(2, &["no `mlp` is installed"]);
+    lab.run("plugin remove mlp").fails(2, &["no `mlp` is installed", "libsconce_mlp.so"]);
 }
 
 #[test]

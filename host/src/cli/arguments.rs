@@ -21,7 +21,7 @@ pub struct Arguments {
     /// Put one JSON document on standard output, and nothing else
     #[arg(long, global = true)]
     pub json: bool,
-    /// Search this folder for plugins first (repeatable)
+    /// Search this folder, or this library, for plugins first (repeatable)
     #[arg(long, global = true, value_name = "DIR")]
     pub plugin_path: Vec<PathBuf>,
     /// Log more (repeatable); RUST_LOG can choose by module

@@ -11,7 +11,9 @@ mod plugin;
 mod report;
 mod schedule;
 
+use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -45,13 +47,17 @@ pub fn main() -> ExitCode {
     });
     let (as_json, settings) =
         (arguments.json, logs::Settings { verbosity: arguments.verbose, format: arguments.log_format });
+    let own_output = as_json.then(take_standard_output).and_then(io::Result::ok);
     let report = logs::install(settings).and_then(|()| run(arguments)).unwrap_or_else(Report::of_failure);
     if report.is_told_elsewhere {
         return ExitCode::from(report.code);
     }
 
     let output = if as_json { format!("{:#}\n", report.json) } else { report.text };
-    let written = io::stdout().write_all(output.as_bytes()).and_then(|()| io::stdout().flush());
+    let written = match own_output {
+        Some(mut file) => file.write_all(output.as_bytes()),
+        None => io::stdout().write_all(output.as_bytes()).and_then(|()| io::stdout().flush()),
+    };
     report.error.iter().for_each(|error| logs::tell("ERROR", error));
     match written {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
@@ -59,6 +65,17 @@ pub fn main() -> ExitCode {
             ExitCode::from(report.code.max(1))
         }
         _ => ExitCode::from(report.code),
+    }
+}
+
+/// From then on, whatever a plugin prints goes to standard error.
+#[allow(unsafe_code)]
+fn take_standard_output() -> io::Result<File> {
+    let own = io::stdout().as_fd().try_clone_to_owned()?;
+    // SAFETY: both are open in every Rust program, and stay so.
+    match unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(own.into()),
     }
 }
 

@@ -105,6 +105,10 @@ fn resumes(trial: &Trial) -> Result<Verdict> {
         Some(difference) => Verdict::Failed(format!(
             "of an unbroken run and a resumed one, {difference}; `state` must give all that `restore` needs"
         )),
+        // What a callback forgets may show only later, and in no weight.
+        None if trial.section.starts_with("callbacks") && resumed.state.is_none() => {
+            Verdict::Skipped("it saves no state, which is right only if it remembers nothing".to_owned())
+        }
         None => Verdict::Passed,
     })
 }

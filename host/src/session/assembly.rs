@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sconce_plugin::internal::Facts;
 use sconce_plugin::internal::abi::{self, ROption, RStr};
-use sconce_plugin::{Description, Error, Handle, Kind, Result, State, Tensors};
+use sconce_plugin::{Accelerator, Description, Device, Error, Handle, Kind, Result, State, Tensors};
 
 use super::state::Parts;
 use crate::checkpoint::Snapshot;
@@ -160,6 +160,19 @@ impl Assembly {
 
     pub fn blame(&self, section: &str, error: Error) -> Error {
         self.resolved.config.blame(section, error)
+    }
+
+    /// Names the likely cause when a libtorch model fails to take up weights on a device that DLPack does not know.
+    pub fn blame_device(&self, accelerator: &Handle<dyn Accelerator>, error: Error) -> Error {
+        let is_foreign = accelerator.device().is_ok_and(|device| device == Device::own(device.index()));
+        match self.entries().into_iter().find(|entry| entry.kind == "model" && entry.libtorch.is_some()) {
+            Some(model) if is_foreign && !error.is_input() => {
+                let (model, device, why) = (&model.name, accelerator.name(), error.message());
+                Error::input(format!("the model `{model}` cannot run on the accelerator `{device}`: {why}"))
+                    .with_help("choose a model and an optimizer that are made for that device")
+            }
+            _ => error,
+        }
     }
 }
 

@@ -96,7 +96,8 @@ impl Session {
         };
         agreement::on_data(&session)?;
         let workload = session.workload(start, is_dry_run)?;
-        let Self { assembly, strategy, declarations, parameters, parts, seat, .. } = &mut session;
+        let Self { assembly, accelerator, strategy, declarations, parameters, parts, seat, .. } =
+            &mut session;
         let blame = |error| assembly.blame("strategy", error);
         *seat = strategy.plan(&model, declarations, &workload).map_err(blame)?;
         if seat.part >= seat.parts || seat.micro_batches == 0 {
@@ -106,7 +107,9 @@ impl Session {
             )));
         }
         seat.label.iter().filter(|_| !is_dry_run).for_each(|label| logs::set_label(label));
-        *parameters = strategy.prepare(&model, declarations).map_err(blame)?;
+        *parameters = strategy
+            .prepare(&model, declarations)
+            .map_err(|error| blame(assembly.blame_device(accelerator, error)))?;
         *parts = Parts::of(parameters)?;
         ["accelerator", "strategy", "model"]
             .into_iter()

@@ -30,12 +30,15 @@ impl State {
         Self { tensors, ..self }
     }
 
-    /// The value, which must be in format `version`.
+    /// The value, which must be in format `version`. To go on reading an older format, match on
+    /// [`self.version`](Self::version) first, and read each as its own type.
     pub fn value<T: DeserializeOwned>(&self, version: u32) -> Result<T> {
         if self.version != version {
             let found = self.version;
             return Err(Error::input(format!("the saved state has format {found}, not {version}"))
-                .with_help("use the version of the plugin that wrote the checkpoint, or a later one"));
+                .with_help(
+                    "use the version of the plugin that wrote the checkpoint, or one that reads its format",
+                ));
         }
         serde_json::from_str(&self.json)
             .map_err(|e| Error::input(format!("the saved state is unreadable: {e}")))

@@ -8,9 +8,11 @@ pub mod autocast;
 pub mod c10d;
 mod convert;
 pub mod cpu;
+#[doc(hidden)]
 pub mod cuda;
 mod function;
 mod network;
+#[doc(hidden)]
 pub mod overrides;
 mod script;
 mod shim;

@@ -47,6 +47,15 @@ pub fn build(folder: &Path) -> Result<Vec<PathBuf>> {
     }
     let packages = Vec::from_iter(ids.iter().flat_map(|id| ["--package", id.as_str().unwrap_or_default()]));
 
+    // In a shared target folder, cargo takes two crates of one name and version for the same.
+    let place = |field: &str| Path::new(metadata[field].as_str().unwrap_or_default());
+    if !place("target_directory").starts_with(place("workspace_root")) {
+        let members = items(&metadata["packages"]);
+        let names =
+            members.iter().flat_map(|member| ["--package", member["name"].as_str().unwrap_or_default()]);
+        run(cargo("clean").args(["--release", "--quiet"]).args(names))?;
+    }
+
     let mut build = cargo("build");
     let dependencies = run(cargo("tree").args(&packages).args(["--prefix=none", "--edges=normal"]))?;
     if dependencies.lines().any(|line| line.starts_with("torch-sys ")) {
@@ -59,7 +68,8 @@ pub fn build(folder: &Path) -> Result<Vec<PathBuf>> {
         ]);
     }
     let messages =
-        run(build.args(&packages).args(["--release", "--lib", "--message-format=json-render-diagnostics"]))?;
+        run(build.args(&packages).args(["--release", "--lib", "--message-format=json-render-diagnostics"]))
+            .map_err(|error| error.reword(|why| format!("cannot build {}: {why}", folder.display())))?;
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let files = messages
         .filter(|message| ids.contains(&message["package_id"]))

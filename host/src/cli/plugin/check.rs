@@ -101,20 +101,38 @@ fn components(path: &Path, libraries: &[PathBuf]) -> Result<Vec<Entry>> {
     }
 }
 
-/// One process does them all, and after a crash or a hang another goes on with the next.
+/// One process does them all, and after a crash another goes on with the next.
 fn verdicts(order: &Order, patience: Duration) -> Result<Vec<Verdict>> {
     files::replace(&order.folder.join(ORDER), serde_json::to_string(order)?)?;
     let (mut verdicts, mut checker) = (Vec::new(), None);
-    for index in 0..conformance::suite(&order.kind).count() {
+    let count = conformance::suite(&order.kind).count();
+    for index in 0..count {
         let mut running = checker.take().map_or_else(|| Checker::start(&order.folder, index), Ok)?;
-        let verdict = running.answer(&order.folder, index, patience)?;
-        checker = verdict.is_ok().then_some(running);
-        verdicts.push(verdict.unwrap_or_else(Verdict::Failed));
+        match running.answer(&order.folder, index, patience)? {
+            Answer::Given(verdict) => {
+                verdicts.push(verdict);
+                checker = Some(running);
+            }
+            Answer::Died(how) => verdicts.push(Verdict::Failed(how)),
+            Answer::None => {
+                let finding =
+                    format!("it hung: there was no answer in {patience:?}; `--timeout` allows more");
+                verdicts.push(Verdict::Failed(finding));
+                verdicts.resize_with(count, || Verdict::Skipped("an earlier check hung".to_owned()));
+                break;
+            }
+        }
         if !matches!(verdicts[0], Verdict::Passed) {
             break;
         }
     }
     Ok(verdicts)
+}
+
+enum Answer {
+    Given(Verdict),
+    Died(String),
+    None,
 }
 
 /// A process that does the checks from some index on. It is killed when it is dropped.
@@ -141,22 +159,22 @@ impl Checker {
         Ok(Self(command.spawn()?))
     }
 
-    /// A check's verdict, or why there will be none.
-    fn answer(&mut self, folder: &Path, index: usize, patience: Duration) -> Result<Result<Verdict, String>> {
+    fn answer(&mut self, folder: &Path, index: usize, patience: Duration) -> Result<Answer> {
         let start = Instant::now();
         loop {
             let ending = self.0.try_wait()?;
             if let Ok(verdict) = fs::read(verdict_file(folder, index)) {
-                return Ok(Ok(serde_json::from_slice(&verdict)?));
+                return Ok(Answer::Given(serde_json::from_slice(&verdict)?));
             } else if let Some(status) = ending {
                 let said = String::from_utf8_lossy(&fs::read(folder.join(LOG))?).into_owned();
                 let last = said.lines().skip(said.lines().count().saturating_sub(LAST_LINES));
-                return Ok(Err(last
-                    .fold(format!("it ended the process, with {status}"), |text, line| text + "\n" + line)));
+                return Ok(Answer::Died(
+                    last.fold(format!("it ended the process, with {status}"), |text, line| {
+                        text + "\n" + line
+                    }),
+                ));
             } else if start.elapsed() > patience {
-                return Ok(Err(format!(
-                    "it hung: there was no answer in {patience:?}; `--timeout` allows more"
-                )));
+                return Ok(Answer::None);
             }
             thread::sleep(Duration::from_millis(5));
         }

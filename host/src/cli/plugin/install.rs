@@ -6,12 +6,13 @@ use std::process::Command;
 
 use sconce_plugin::{Error, Result, options};
 use serde_json::json;
+use tempfile::TempDir;
 
 use super::build::{build, run};
 use crate::cli::arguments::PluginSource;
 use crate::cli::report::Report;
-use crate::files;
 use crate::registry::{Entry, Registry, scan};
+use crate::{files, logs};
 
 pub fn home() -> Result<PathBuf> {
     sconce_libtorch::home()
@@ -24,78 +25,104 @@ fn installed(folder: &Path) -> Vec<Entry> {
 }
 
 pub fn install(PluginSource { file, path, git }: PluginSource, plugin_path: &[PathBuf]) -> Result<Report> {
+    if let Some(source) = file.as_ref().filter(|file| file.join("Cargo.toml").is_file()) {
+        return Err(Error::input(format!("{} is a crate, not a built library", source.display()))
+            .with_help("put `--path` before it"));
+    }
+    let mut libraries = path.map_or(Ok(Vec::from_iter(file)), |path| build(&path))?;
     let folder = home()?.join("plugins");
     files::create_folder(&folder)?;
-    let (folder, mut scratch) = (folder.canonicalize()?, None);
-    let libraries = match (path, git) {
-        (Some(path), _) => build(&path)?,
-        (_, Some(url)) => {
-            // Not in /tmp, which may be too small for a build.
-            let scratch = scratch.insert(tempfile::Builder::new().prefix(".build").tempdir_in(&folder)?);
-            let mut clone = Command::new("git");
-            run(clone
-                .args(["clone", "--quiet", "--depth=1", "--recurse-submodules", "--", &url])
-                .arg(scratch.path()))?;
-            build(scratch.path())?
-        }
-        _ => Vec::from_iter(file),
-    };
-
-    // Machines that share the folder take turns, and every library is judged before any is installed.
-    let lock = folder.with_extension("lock");
-    let _turn = File::create(&lock)
-        .and_then(|file| file.lock().map(|()| file))
-        .map_err(|cause| Error::writing(&lock, cause))?;
-    let (before, mut added) = (installed(&folder), Vec::new());
-    let target = |library: &Path| folder.join(library.file_name().unwrap_or_default());
-    for library in &libraries {
-        let refuse = |why: &str| Error::input(format!("cannot install {}: {why}", library.display()));
-        for entry in scan::entries(library).map_err(|why| refuse(&why))? {
-            let is_replaced =
-                |other: &Entry| libraries.iter().any(|library| other.path == Some(target(library)));
-            let rival = before
-                .iter()
-                .find(|other| other.kind == entry.kind && other.name == entry.name && !is_replaced(other));
-            if let Some(why) = &entry.unusable {
-                return Err(refuse(why));
-            } else if library.extension().is_none_or(|extension| extension != "so") {
-                return Err(refuse("its name must end in `.so`"));
-            } else if let Some(rival) = rival {
-                return Err(refuse(&format!(
-                    "{} already has the {} `{}`",
-                    rival.place(),
-                    entry.kind,
-                    entry.name
-                ))
-                .with_help(format!("run `sconce plugin remove {}` first", entry.name)));
-            }
-            added.push(Entry { path: Some(target(library)), ..entry });
-        }
+    let folder = folder.canonicalize()?;
+    let _turn = take_turn(&folder)?;
+    let clone = git.map(|url| clone(&url, &folder)).transpose()?;
+    if let Some(clone) = &clone {
+        libraries = build(clone.path())?;
     }
+
+    let added = judge(&libraries, &folder)?;
     for library in &libraries {
         // A running job keeps the file that it has loaded, and a starting one never sees a part.
-        files::replace(&target(library), fs::read(library).map_err(|cause| Error::reading(library, cause))?)?;
+        let content = fs::read(library).map_err(|cause| Error::reading(library, cause))?;
+        files::replace(&target(library, &folder), content)?;
     }
     let registry = Registry::discover(plugin_path)?;
     for entry in &added {
-        for other in registry
-            .entries
-            .iter()
-            .filter(|other| other.kind == entry.kind && other.name == entry.name && other.path != entry.path)
-        {
+        let rivals = Vec::from_iter(registry.entries.iter().filter(|other| are_namesakes(entry, other)));
+        for hidden in rivals.iter().skip(1) {
             tracing::warn!(
-                "{} has the {} `{}` too; `sconce plugin list` shows which comes first",
-                other.place(),
+                "the {} `{}` of {} now hides that of {}",
                 entry.kind,
-                entry.name
+                entry.name,
+                rivals[0].place(),
+                hidden.place()
             );
         }
     }
     Ok(report("installed", &added))
 }
 
+/// Machines that share the folder take turns, for as long as the file is open.
+fn take_turn(folder: &Path) -> Result<File> {
+    let path = folder.with_extension("lock");
+    let lock = File::create(&path).map_err(|cause| Error::writing(&path, cause))?;
+    if lock.try_lock().is_err() {
+        logs::tell("INFO", format_args!("waiting for another install into {}", folder.display()));
+        lock.lock().map_err(|cause| Error::writing(&path, cause))?;
+    }
+    Ok(lock)
+}
+
+/// Not in /tmp, which may be too small for a build. It replaces what an interrupted install left.
+fn clone(url: &str, folder: &Path) -> Result<TempDir> {
+    const NAME: &str = ".build";
+    files::remove(&folder.join(NAME))?;
+    let clone = tempfile::Builder::new().prefix(NAME).rand_bytes(0).tempdir_in(folder)?;
+    let arguments = ["clone", "--quiet", "--depth=1", "--recurse-submodules", "--", url];
+    run(Command::new("git").args(arguments).arg(clone.path())).map(|_| clone)
+}
+
+fn target(library: &Path, folder: &Path) -> PathBuf {
+    folder.join(library.file_name().unwrap_or_default())
+}
+
+fn are_namesakes(one: &Entry, other: &Entry) -> bool {
+    one.kind == other.kind && one.name == other.name
+}
+
+/// The components that the folder would gain. Fails if one is unusable or there already, or if another would be lost.
+fn judge(libraries: &[PathBuf], folder: &Path) -> Result<Vec<Entry>> {
+    let is_replaced = |old: &Entry| libraries.iter().any(|library| old.path == Some(target(library, folder)));
+    let (replaced, kept): (Vec<_>, Vec<_>) = installed(folder).into_iter().partition(is_replaced);
+    let remove_first = |old: &Entry| format!("run `sconce plugin remove {}` first", old.name);
+    let mut added = Vec::new();
+    for library in libraries {
+        let refuse = |why: &str| Error::input(format!("cannot install {}: {why}", library.display()));
+        for entry in scan::entries(library).map_err(|why| refuse(&why))? {
+            if let Some(why) = &entry.unusable {
+                return Err(refuse(why));
+            } else if library.extension().is_none_or(|extension| extension != "so") {
+                return Err(refuse("its name must end in `.so`"));
+            } else if let Some(old) = kept.iter().find(|old| are_namesakes(old, &entry)) {
+                let why = format!("{} already has the {} `{}`", old.place(), old.kind, old.name);
+                return Err(refuse(&why).with_help(remove_first(old)));
+            }
+            added.push(Entry { path: Some(target(library, folder)), ..entry });
+        }
+    }
+    match replaced.iter().find(|old| !added.iter().any(|new| are_namesakes(old, new))) {
+        Some(old) => Err(Error::input(format!(
+            "the {} `{}` would be lost, since the library that replaces {} does not have it",
+            old.kind,
+            old.name,
+            old.place()
+        ))
+        .with_help(remove_first(old) + ", or give the new library another name")),
+        None => Ok(added),
+    }
+}
+
 /// Removes each library that has a component of that name, and so its other components too.
-pub fn remove(name: &str) -> Result<Report> {
+pub fn remove(name: &str, plugin_path: &[PathBuf]) -> Result<Report> {
     let folder = home()?.join("plugins");
     let mut entries = installed(&folder);
     let mut files = Vec::from_iter(
@@ -104,7 +131,12 @@ pub fn remove(name: &str) -> Result<Report> {
     files.dedup();
     if files.is_empty() {
         let names = Vec::from_iter(entries.iter().map(|entry| &entry.name));
-        let help = if names.is_empty() { "nothing is".to_owned() } else { options::suggest(name, &names) };
+        let registry = Registry::discover(plugin_path)?;
+        let help = match registry.entries.iter().find(|entry| entry.is_called(name)) {
+            Some(other) => format!("it comes from {}, and only installed plugins are removed", other.place()),
+            None if names.is_empty() => "that folder has no plugin".to_owned(),
+            None => options::suggest(name, &names),
+        };
         return Err(Error::input(format!("no `{name}` is installed in {}", folder.display())).with_help(help));
     }
     for file in &files {

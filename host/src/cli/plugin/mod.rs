@@ -24,10 +24,10 @@ pub fn run(command: PluginCommand, plugin_path: &[PathBuf]) -> Result<Report> {
         PluginCommand::List => Ok(show::list(&registry()?)),
         PluginCommand::Info { name } => show::info(&registry()?, &name),
         PluginCommand::Schema => schema::schema(&registry()?),
-        PluginCommand::New { kind, dir } => new::new(&kind, &dir),
+        PluginCommand::New { kind, dir } => new::new(&kind, &dir, &registry()?),
         PluginCommand::Build { dir } => build::report(&dir),
         PluginCommand::Check(arguments) => check::check(&arguments, plugin_path),
         PluginCommand::Install(source) => install::install(source, plugin_path),
-        PluginCommand::Remove { name } => install::remove(&name),
+        PluginCommand::Remove { name } => install::remove(&name, plugin_path),
     }
 }

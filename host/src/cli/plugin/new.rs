@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::sdk::Sdk;
 use crate::cli::report::Report;
+use crate::registry::Registry;
 use crate::{examples, files};
 
 /// A kind, its source, and the lines of a config that choose it. `NAME` stands for the component's.
@@ -30,7 +31,7 @@ pub const KINDS: [Template; 8] = templates! {
     "callback": "[[callbacks]]\nname = \"NAME\"\nmonitor = \"val_acc\"\nat_least = 0.95",
 };
 
-pub fn new(kind: &str, folder: &Path) -> Result<Report> {
+pub fn new(kind: &str, folder: &Path, registry: &Registry) -> Result<Report> {
     let (_, source, section) = KINDS
         .into_iter()
         .find(|(other, ..)| *other == kind)
@@ -42,6 +43,12 @@ pub fn new(kind: &str, folder: &Path) -> Result<Report> {
             .with_help("use a letter, and then letters, digits, `-` and `_`"));
     } else if folder.exists() && !fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_none()) {
         return Err(Error::input(format!("{} exists, and is not an empty folder", folder.display())));
+    }
+    if let Ok(other) = registry.find(kind, &name) {
+        tracing::warn!(
+            "{} has a {kind} `{name}` already, and only one of the two can be used",
+            other.place()
+        );
     }
     let sdk = Sdk::find()?;
     let mut content = match kind {
@@ -64,8 +71,12 @@ pub fn new(kind: &str, folder: &Path) -> Result<Report> {
         files::replace(&path, &text)?;
     }
     let folder = folder.display().to_string();
+    let word = match folder.chars().all(|character| is_plain(character) || "./".contains(character)) {
+        true => folder.clone(),
+        false => format!("'{}'", folder.replace('\'', r"'\''")),
+    };
     let next = format!(
-        "sconce plugin check {folder} && sconce plugin install --path {folder} && sconce fit {folder}/example.toml"
+        "sconce plugin check {word} && sconce plugin install --path {word} && sconce fit {word}/example.toml"
     );
     Ok(Report::new(
         json!({"status": "finished", "kind": kind, "name": name, "path": folder}),
