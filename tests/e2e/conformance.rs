@@ -57,8 +57,10 @@ fn every_standard_plugin_passes() {
     let passed = findings(&report, "passed");
     assert_eq!(report["components"].as_array().unwrap().len(), 29);
     for [_, name, check, _] in findings(&report, "skipped") {
+        // The loggers' files are their state.
+        let expected = [("single", "ranks"), ("csv-logger", "resumes"), ("tensorboard", "resumes")];
         assert!(
-            name == "cuda-gpu" || check == "element-wise" || (name, check) == ("single", "ranks"),
+            name == "cuda-gpu" || check == "element-wise" || expected.contains(&(name, check)),
             "{name}: {check}"
         );
     }

@@ -190,6 +190,6 @@ fn what_a_plugin_prints_stays_out_of_the_json() {
     for ranks in [1, 2] {
         let chatty = format!("optimizer={{name='sgd',lr=0.1,chats=true,on_rank={}}}", ranks - 1);
         let fit = lab.fit(&format!("run-{ranks}"), &format!("{chatty} accelerator.devices={ranks}"));
-        assert_eq!(fit.says(&["stepping"]).json()["status"], "finished");
+        assert_eq!(fit.succeeds().says(&["stepping"]).json()["status"], "finished");
     }
 }
