@@ -18,22 +18,18 @@ pub struct RowNorm<'a> {
 }
 
 impl RowNorm<'_> {
-    /// The mean, and one over the deviation.
-    #[inline(always)]
-    fn statistics(&self, row: &[f32]) -> (f32, f32) {
-        let share = (row.len() as f32).recip();
-        let mean = if self.centres { sum([row], |[x]| x) * share } else { 0.0 };
-        (mean, (sum([row], |[x]| (x - mean) * (x - mean)) * share + self.eps).sqrt().recip())
-    }
-
     /// Fills `output` from the start of `x`, and `statistics` with a pair for each row, for the backward pass.
     pub fn forward(&self, x: &[f32], bias: &[f32], output: &mut [f32], statistics: &mut Vec<(f32, f32)>) {
-        let width = self.gain.len();
+        let (width, share) = (self.gain.len(), (self.gain.len() as f32).recip());
         vectorised(
             #[inline(always)]
             || {
                 for (output, row) in output.chunks_exact_mut(width).zip(x.chunks_exact(width)) {
-                    let (mean, scale) = self.statistics(row);
+                    let mean = if self.centres { sum([row], |[x]| x) * share } else { 0.0 };
+                    prefetch(output, 0);
+                    let variance = sum([row], |[x]| (x - mean) * (x - mean)) * share;
+                    let scale = (variance + self.eps).sqrt().recip();
+                    prefetch(row, 1);
                     statistics.push((mean, scale));
                     for (((output, x), gain), bias) in output.iter_mut().zip(row).zip(self.gain).zip(bias) {
                         *output = ((x - mean) * scale).mul_add(*gain, *bias);
@@ -67,14 +63,17 @@ impl RowNorm<'_> {
                         (*of_gain, *of_bias) =
                             (((x - mean) * scale).mul_add(*slope, *of_gain), *of_bias + slope);
                     }
+                    prefetch(output, 0);
                     let level = if self.centres {
                         sum([slopes, gain], |[slope, gain]| slope * gain) * share
                     } else {
                         0.0
                     };
+                    prefetch(row, 1);
                     let tilt = sum([slopes, gain, row], |[slope, gain, x]| slope * gain * (x - mean))
                         * scale
                         * share;
+                    prefetch(slopes, 1);
                     for (((output, x), slope), gain) in output.iter_mut().zip(row).zip(slopes).zip(gain) {
                         *output = ((x - mean) * scale).mul_add(-tilt, slope.mul_add(*gain, -level)) * scale;
                     }
@@ -82,5 +81,17 @@ impl RowNorm<'_> {
             },
         );
         [of_gain, of_bias]
+    }
+}
+
+/// Asks for the row that lies `ahead` rows on, so that memory is not idle while the sums run in the cache.
+#[inline(always)]
+#[allow(unsafe_code, unused_variables)]
+fn prefetch(row: &[f32], ahead: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in row.chunks(16) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 has the instruction, and it is only a hint, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().wrapping_add(ahead * row.len()).cast()) }
     }
 }
